@@ -65,6 +65,7 @@ class SourceSettings(Part):
     vendors: ClassVar[frozenset[str]] = frozenset()  # Whose bills its charges may be on.
     paid: ClassVar[bool] = False  # Polls cost money, so a restart or an error buys no extra one.
     local: ClassVar[bool] = False  # Polls bother nobody, so errors need no backing off.
+    has_history: ClassVar[bool] = True  # Its first reading can tell what was spent before it.
 
     every: Interval = MINUTE
     lag: Duration = 15 * MINUTE

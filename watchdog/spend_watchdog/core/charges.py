@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import HOUR, Measure
+from spend_watchdog.core.usage import Usage
 
 Labels = tuple[tuple[str, str], ...]
 
@@ -29,6 +30,7 @@ class Charge(NamedTuple):
     calls: int = 0
     labels: Labels = ()
     estimated: bool = False
+    usage: tuple[Usage, ...] = ()  # Kept while the price is a guess, so that the charge can be priced again.
 
     @property
     def is_long(self) -> bool:

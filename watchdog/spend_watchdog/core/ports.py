@@ -15,9 +15,12 @@ from spend_watchdog.core.charges import Charge, Gauge
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.state import Hold
 
+# In the memo of a source that knows keys by name: each name that the config uses, to the id that it is bound to.
+KEY_IDS = "bound names"
+
 
 class Notice(NamedTuple):
-    """A warning for the owner, sent once for each `key`."""
+    """A warning for the owner, sent once for each `key`. The key's first word is its kind, as in `price gpt-9`."""
 
     key: str
     text: str
@@ -57,6 +60,9 @@ class Reading:
     running: list[Gauge] | None = None  # For `rate` rules: all that runs now.
     names: dict[str, str] = field(default_factory=dict)  # A label value, such as a key's id, to its name.
     notices: list[Notice] = field(default_factory=list)
+    faults: list[str] | None = (
+        None  # What is wrong although all was read. It stands until a reading gives another list.
+    )
     error: str | None = None  # A part could not be read, although the rest was.
     sound: bool = True  # If False, it is filed but counts as a failed poll, for the reason in `error`.
     more: bool = False  # Poll again at once.
@@ -110,6 +116,7 @@ class Sweep:
     # Adds to `Outcome.hints` ahead of a change, so that a crash cannot lose them. It waits as `hold` does.
     advise: Callable[[Sequence[str]], None] = lambda hints: None
     cancelled: Event = field(default_factory=Event)  # Set by a resume: do no more harm.
+    key_ids: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # Each source's `KEY_IDS`, by its name.
     # Ids that the last sweep set out to stop. They stay selected until they are down.
     pursued: frozenset[str] = frozenset()
 

@@ -47,7 +47,7 @@ class Admission:
         self._context = context
         self._readers = readers
         self._judge = judge
-        self._costs = Costs(Pricer(context.config.prices))
+        self._costs = Costs(Pricer(context.config))
         self._gates = {name: reader.source for name, reader in readers.items() if isinstance(reader.source, Gate)}
         self._waiting: dict[Ticket, list[_Pot]] = {}  # In the order of arrival.
         self._flights: dict[Ticket, _Flight] = {}

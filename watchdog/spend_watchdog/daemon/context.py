@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from spend_watchdog.config.settings import Config
+from spend_watchdog.core.ports import KEY_IDS
 from spend_watchdog.core.state import Incident, State
 from spend_watchdog.daemon.books import Books
 from spend_watchdog.daemon.outbox import Outbox
@@ -35,6 +36,10 @@ class Context:
     def names(self) -> Mapping[str, str]:
         """Label values, such as key ids, to what their owner calls them."""
         return ChainMap(*(sight.names for sight in self.store.sights.values()))
+
+    def key_ids(self) -> dict[str, Mapping[str, str]]:
+        """By source: the key names that the config uses, each to the id that it is bound to."""
+        return {source: self.store.ledger.memo(source).get(KEY_IDS, {}) for source in self.config.sources}
 
     def channels_of(self, incident: Incident) -> tuple[str, ...]:
         rule = self.config.rules.get(incident.rule)

@@ -103,6 +103,7 @@ class Enforcer:
             hold=lambda changes: context.runtime.post(partial(self.holds.add, lane.target, incidents, changes), 1),
             advise=lambda hints: context.runtime.post(partial(self._advise, own, hints), 1),
             cancelled=lane.cancel,
+            key_ids=context.key_ids(),
             pursued=frozenset(id for stop in own for id in stop.pursued),
         )
 

@@ -1,16 +1,17 @@
 """What tokens cost: the config's own prices, else those bundled with genai-prices, else a high guess."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from spend_watchdog.config.settings import ModelPrice
+from spend_watchdog.config.settings import Config, ModelPrice
 from spend_watchdog.core.ports import Notice
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DOLLAR
+from spend_watchdog.core.usage import Usage
 
 if TYPE_CHECKING:
     from genai_prices import types
@@ -47,6 +48,12 @@ class Priced(NamedTuple):
     guess: Notice | None = None  # Present if the figure is an estimate.
 
 
+class Cost(NamedTuple):
+    usd: int
+    guesses: tuple[Notice, ...] = ()  # What was assumed. With any, the figure is an estimate.
+    usage: tuple[Usage, ...] = ()  # What an estimate was worked out from. It goes into the charge, as `usage`.
+
+
 class _Tariff(NamedTuple):
     tiers: tuple[tuple[int, Rates], ...]  # For requests with more input tokens than this; highest first.
     guess: Notice | None
@@ -55,9 +62,22 @@ class _Tariff(NamedTuple):
 class Pricer:
     """Cost is linear in the counts once the tier is known, so each model's rates are worked out once."""
 
-    def __init__(self, own: Mapping[str, ModelPrice]) -> None:
-        self._own = {name.lower(): price for name, price in own.items()}
+    def __init__(self, config: Config) -> None:
+        self._own = {name.lower(): price for name, price in config.prices.items()}
         self._tariff = lru_cache(maxsize=4096)(self._find_tariff)
+
+    def cost(self, usage: Sequence[Usage], at: float, *, stated: int | None = None, logged: int = 0) -> Cost:
+        """What a call cost. `stated` is the biller's own figure for all of it, and `logged` the agent's."""
+        if stated is not None:
+            return Cost(stated)
+        parts = [
+            self.price(u.model, u.counts, at, provider=u.provider, request_size=u.request_size, variant=u.variant)
+            for u in usage
+        ]
+        guesses = tuple(part.guess for part in parts if part.guess)
+        if guesses and logged:
+            return Cost(logged)
+        return Cost(sum(part.usd for part in parts), guesses, tuple(usage) if guesses else ())
 
     def price(
         self,

@@ -40,7 +40,7 @@ class AnthropicSettings(SourceSettings, Lender):
         return Anthropic(root, self.admin_key, deadline=min(30, max(10, self.every)))
 
     def build(self, config: Config) -> Source:
-        return AnthropicSource(self, Pricer(config.prices))
+        return AnthropicSource(self, Pricer(config))
 
 
 class _Row(Usage):

@@ -61,7 +61,7 @@ class BedrockSource(Source):
     def __init__(self, settings: BedrockSettings, config: Config) -> None:
         self._settings = settings
         self._config = config
-        self._pricer = Pricer(config.prices)
+        self._pricer = Pricer(config)
         self._tour: Tour[Reading] = Tour(settings.regions, settings.every)
         self._metrics: dict[str, int] = {}
 

@@ -28,7 +28,7 @@ class ClaudeCodeSettings(AgentSettings):
         return [Path.home() / ".claude", Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "claude"]
 
     def build(self, config: Config) -> Source:
-        return ClaudeCode(self, Pricer(config.prices))
+        return ClaudeCode(self, Pricer(config))
 
 
 class _Iteration(Usage):

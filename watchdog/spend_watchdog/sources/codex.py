@@ -23,7 +23,7 @@ class CodexSettings(AgentSettings):
         return [Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser()]
 
     def build(self, config: Config) -> Source:
-        return Codex(self, Pricer(config.prices))
+        return Codex(self, Pricer(config))
 
 
 class Codex(AgentLogs):

@@ -53,6 +53,7 @@ class GatewaySettings(SourceSettings):
     measures = ("spend", "tokens", "calls", "repeats")
     vendors = frozenset({"openai", "anthropic", "openrouter"})
     local = True
+    has_history = False
 
     listen: Annotated[Address, typed(_address)] = Address(LOOPBACK, 4141)
     upstream: Url | None = None

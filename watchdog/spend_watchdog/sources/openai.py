@@ -36,7 +36,7 @@ class OpenAISettings(SourceSettings, Lender):
         return OpenAI(self.base_url, self.admin_key, deadline=min(30, max(10, self.every)))
 
     def build(self, config: Config) -> Source:
-        return OpenAISource(self, Pricer(config.prices))
+        return OpenAISource(self, Pricer(config))
 
 
 class _Bucket(BaseModel):

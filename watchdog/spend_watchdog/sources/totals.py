@@ -17,6 +17,7 @@ _GONE_KEPT = 35 * DAY
 
 class TotalsSettings(SourceSettings, Lender):
     labels = ("key",)
+    has_history = False
 
     api_key: SecretText
     every: Interval = 15

@@ -43,7 +43,7 @@ class UsageLogSettings(SourceSettings):
     lag: Duration = MINUTE
 
     def build(self, config: Config) -> Source:
-        return UsageLog([str(path) for path in self.path], Pricer(config.prices))
+        return UsageLog([str(path) for path in self.path], Pricer(config))
 
 
 class BadLine(ValueError):
