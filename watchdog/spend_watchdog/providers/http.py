@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import socket
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
+from concurrent.futures import Future
 from email.utils import parsedate_to_datetime
 from functools import cache
+from threading import Thread
 from typing import Any, NamedTuple, TypeVar
 
 import httpx2
@@ -16,6 +19,7 @@ from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import duration
 
+T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 
 _LARGEST_REPLY = 64 * 1024 * 1024
@@ -73,7 +77,7 @@ def request(
             return response, bytes(content)
 
     try:
-        response, content = asyncio.run(exchange())
+        response, content = run(exchange())
     except TimeoutError:
         raise Failure(f"{peer} timed out: no full answer within {duration(deadline)}") from None
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
@@ -83,6 +87,30 @@ def request(
         wait = retry_after(response.headers.get("retry-after"))
         raise HttpFailure(f"{peer} answered HTTP {response.status_code}: {said}", response.status_code, wait)
     return Answer(peer, content, _http_date(response.headers.get("date")))
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """As `asyncio.run`, but a resolver that never answers holds up neither its return nor the program's exit."""
+    with asyncio.Runner(loop_factory=_Loop) as runner:
+        return runner.run(main)
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    async def getaddrinfo(
+        self, host: Any, port: Any, *, family: int = 0, type: int = 0, proto: int = 0, flags: int = 0
+    ) -> Any:
+        """A lookup cannot be interrupted. asyncio's own thread pool would be waited for; a daemon thread is not."""
+        addresses: Future[Any] = Future()
+        addresses.set_running_or_notify_cancel()  # Or a timeout would cancel it, and a late answer would raise.
+
+        def look_up() -> None:
+            try:
+                addresses.set_result(socket.getaddrinfo(host, port, family, type, proto, flags))
+            except Exception as error:
+                addresses.set_exception(error)
+
+        Thread(target=look_up, name="resolver", daemon=True).start()
+        return await asyncio.wrap_future(addresses)
 
 
 def retry_after(header: str | None) -> float:
