@@ -221,6 +221,20 @@ def test_pause_is_undone_for_exactly_what_it_paused(host, backend):
     assert (is_paused(ours.pid), is_paused(theirs.pid)) == (False, True)
 
 
+@pytest.mark.skipif(not psutil.LINUX, reason="moves the boot time that psutil reads on Linux")
+def test_a_pause_is_undone_although_the_boot_time_has_moved(host, backend, monkeypatch):
+    agent, pauser, held = host.launch(), target(host, name=host.agent, action="pause"), []
+    stop(pauser, Sweep(hold=held.extend))
+    eventually(lambda: is_paused(agent.pid))
+    started, booted = psutil.Process(agent.pid).create_time(), psutil.boot_time()
+    monkeypatch.setattr(psutil._pslinux, "boot_time", lambda: booted + 2)
+    assert psutil.Process(agent.pid).create_time() == pytest.approx(started + 2, abs=0.01)
+    ((thing, undo),) = held
+    assert [found.id for found in pauser.find(Sweep()).things] == [thing.id]
+    pauser.undo(Hold(thing.id, thing.label, "t", "process", undo))
+    assert not is_paused(agent.pid)
+
+
 def test_a_process_whose_main_thread_has_ended_is_still_killed(host):
     code = "import ctypes, threading, time; threading.Thread(target=time.sleep, args=[300]).start()\n"
     code += "print(flush=True); ctypes.CDLL(None).pthread_exit(None)"

@@ -22,7 +22,7 @@ _STATES: dict[str, str] = {psutil.STATUS_STOPPED: "T", psutil.STATUS_ZOMBIE: "Z"
 
 class Proc(NamedTuple):
     pid: int
-    start: float  # Seconds since boot with /proc, else since the epoch. With the pid, this is its identity.
+    start: float  # Seconds since boot on Linux, else since the epoch. With the pid, this is its identity.
     parent: int
     group: int
     session: int
@@ -59,7 +59,7 @@ class Proc(NamedTuple):
         return None
 
     def started_at(self) -> float:
-        if not HAS_PROC:
+        if not psutil.LINUX:
             return self.start
         return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - self.start)
 
@@ -176,7 +176,10 @@ def _from_psutil(pid: int) -> Proc | None:
     process = psutil.Process(pid)
     with process.oneshot():
         state = _STATES.get(process.status(), "R")
-        if state == "Z":
+        # On macOS `create_time()` shifts whenever the clock is corrected, and a paused process would then be taken
+        # for another and never resumed. The time by which psutil itself tells processes apart stays fixed.
+        _, start = process._ident  # type: ignore[attr-defined]
+        if state == "Z" or start is None:
             return None
         group, session = os.getpgid(pid), os.getsid(pid)
-        return Proc(pid, process.create_time(), process.ppid(), group, session, state, process.name(), pid == 0)
+        return Proc(pid, start, process.ppid(), group, session, state, process.name(), pid == 0)
