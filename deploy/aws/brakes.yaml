@@ -92,6 +92,9 @@ Resources:
             Resource: "*"
             Condition:
               StringNotEquals: {aws:RequestedRegion: !Ref Regions}
+              # A call to a cross-region Bedrock profile is checked again for the model in each region that may
+              # serve it. Only those checks carry this key.
+              "Null": {bedrock:InferenceProfileArn: "true"}
           # Tags given at launch need ec2:CreateTags as well.
           - Sid: ExemptingTags
             Effect: Deny

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import botocore.session
+import pytest
 
 import spend_watchdog
 from spend_watchdog.providers.aws.models import LOADER
@@ -73,3 +74,24 @@ def test_the_brakes_only_deny_and_the_budget_cuts_the_agent_off():
     denial = brakes["Denial"]["Properties"]
     policy = brakes[denial["Definition"]["IamActionDefinition"]["PolicyArn"]["Ref"]]["Properties"]["PolicyDocument"]
     assert (denial["ApprovalModel"], policy["Statement"][0]["Effect"]) == ("AUTOMATIC", "Deny")
+
+
+@pytest.mark.parametrize(
+    ("region", "by_profile", "denied"),
+    [
+        ("us-east-1", False, False),
+        ("us-west-2", True, False),
+        ("unspecified", True, False),  # How a global profile's model is checked.
+        ("us-west-2", False, True),
+    ],
+)
+def test_the_brakes_deny_other_regions_unless_a_bedrock_profile_routes_there(region, by_profile, denied):
+    statements = resources("brakes.yaml")["Limits"]["Properties"]["PolicyDocument"]["Statement"]
+    (statement,) = [each for each in statements if each.get("Sid") == "OtherRegions"]
+    request = {"aws:RequestedRegion": region} | ({"bedrock:InferenceProfileArn": "arn"} if by_profile else {})
+    operators = {
+        "StringNotEquals": lambda key, value: value == {"Ref": "Regions"} and request.get(key) != "us-east-1",
+        "Null": lambda key, value: (key not in request) == (value == "true"),
+    }
+    met = [operators[name](*pair) for name, pairs in statement["Condition"].items() for pair in pairs.items()]
+    assert all(met) == denied
