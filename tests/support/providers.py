@@ -340,6 +340,8 @@ class LiteLLM(Provider):
             return {"user_id": "u", "user_info": {"user_role": role}}
         if request.path == "/key/list":
             assert int(query["size"]) <= 100
+            if "user_id" in query:
+                return {"keys": [], "total_pages": 0} if role.startswith("proxy_admin") else faults.error(403)
             keys, start = self.live()[::-1], (int(query["page"]) - 1) * self.page_size
             page = [{"token": key.id, **self._shown(key)} for key in keys[start : start + self.page_size]]
             return {"keys": page, "total_count": len(keys), "total_pages": -(-len(keys) // self.page_size)}

@@ -90,13 +90,26 @@ class LiteLLM(Account):
             listed = {key.id for key in self._all()}
             if own not in listed and (listed or not self._has_row()):
                 return _ADMIN  # The master key.
-            answer = self.get("user/info")
+            role = self._users_role()
         except HttpFailure as failure:
             if not (_is_refusal(failure) and self._has_row()):
                 raise
             return _ORDINARY
-        if answer is None:  # No user to go by. An admin's key, alone so far, is known once there are others.
-            return _ADMIN if listed - {own} else None
+        # With no user to go by, an admin's key that is alone so far is known once there are others.
+        return role or (_ADMIN if listed - {own} else None)
+
+    def _users_role(self) -> str | None:
+        """None if the proxy does not say, of a key that may be an admin's."""
+        try:
+            answer = self.get("user/info")
+        except HttpFailure as failure:
+            if not _is_refusal(failure):
+                raise
+            # A key can be confined to the key routes. The proxy refuses this listing to all but admins.
+            self.call("GET", "key/list", {"user_id": "spend-watchdog-check", "page": 1, "size": 1})
+            return None
+        if answer is None:
+            return None
         user = answer.parsed(_UserInfo).user_info
         return user.user_role if user and user.user_role in (_ADMIN, _VIEWER) else _ORDINARY
 
