@@ -1,9 +1,15 @@
+import json
 import random
+from pathlib import Path
 
 import pytest
 
+from spend_watchdog.config.settings import Config
+from spend_watchdog.core.ports import Poll
 from spend_watchdog.core.units import iso
+from spend_watchdog.providers.keys import Key, Listing, Tally
 from spend_watchdog.rehearsal.loopback import Response
+from spend_watchdog.sources.openrouter import OpenRouterSettings
 from tests.support import faults, providers
 from tests.support.providers import LiteLLM, OpenRouter, watch
 
@@ -79,12 +85,80 @@ def test_a_long_gap_is_spread_over_it_and_trips_no_short_rule(api, world):
     assert (world.rule("burst"), world.rule("day")) == (("ok", 10), ("warning", 720))
 
 
-def test_a_total_that_falls_is_a_new_baseline(api):
+@pytest.mark.parametrize(
+    ("totals", "usd"),
+    [
+        ((4970, 5000), 0),
+        ((4000, 4500, 5002), 2),
+        ((0, 5000), 0),
+        ((0, 0, 4970, 5001), 1),
+        ((0, 3, 7), 7),
+    ],
+    ids=["dip", "slow dip", "false zero", "false zero and dip", "reset"],
+)
+def test_a_total_that_falls_counts_nothing_twice_even_across_restarts(api, world, totals, usd):
+    api.agent.usage = 5000
+    api.start("r: {sources: api, spend: 25, per: day, each: key, stop: keys}", target="keys: all")
+    for api.agent.usage in totals:
+        world.restart(down_for=15)
+    assert (api.total(), api.writes) == (usd, [])
+
+
+def test_a_total_that_stays_a_little_lower_hides_spend_for_ten_minutes_at_most(api, world):
     api.start()
     api.agent.usage = 30
-    assert api.total() == 0
+    api.total()
+    world.restart(down_for=600)
     api.agent.usage = 31
     assert api.total() == 1
+
+
+def test_a_memo_of_the_first_release_is_carried_on():
+    tally = {"lifetime": 5000, "period": None, "period_ends": None, "created": 1.0}
+    memo = {"readings": 7, "read": 100.0, "new since": 50, "listed whole": "abcdef", "key k": {"tally": tally}}
+    read = reader(memo)
+    assert [read(115 + turn, Tally(total, created=1.0)) for turn, total in enumerate((4970, 5000, 5003))] == [0, 0, 3]
+
+
+@pytest.mark.parametrize("kind", ["lifetime", "period", "period with an end"])
+@pytest.mark.parametrize("seed", range(20))
+def test_totals_that_dip_reset_and_vanish_never_count_too_much_and_catch_up(seed, kind):
+    dice, read, now = random.Random(seed), reader({}), 1000
+    total, ends, spent, seen = 5000, 10**6, 0, 0
+
+    def show(amount):
+        nonlocal now, seen
+        now += 15
+        tally = Tally(amount) if kind == "lifetime" else Tally(None, amount, ends if "end" in kind else None)
+        seen += read(now, None if amount is None else tally)
+        assert seen <= spent
+
+    show(total)
+    for _ in range(60):
+        fault = dice.choice(["none", "dip", "zero", "vanish", "reset"])
+        if fault == "reset" and total > 1000:
+            total, ends = 0, ends + 1
+            show(total)
+        for _ in range(dice.randint(1, 4)):
+            show({"dip": round(total * dice.uniform(0.6, 1)), "zero": 0, "vanish": None}.get(fault, total))
+        usd = dice.randint(1, 400)
+        total, spent = total + usd, spent + usd
+        show(total)
+        assert seen == spent
+
+
+def reader(memo):
+    """Reads one key's tally, or its absence, and gives the new spend. The memo passes through JSON, as in the store."""
+    settings = OpenRouterSettings(type="openrouter", api_key="sk-dummy-0123456789")
+
+    def read(now, tally):
+        source = settings.build(Config(None, Path(), {}, {}))
+        source._account.keys = lambda: Listing([Key("k", tally=tally)] if tally else [])
+        reading = source.read(Poll(now, 0, {name: value for name, value in memo.items() if value is not None}))
+        memo.update(json.loads(json.dumps(reading.memo)))
+        return sum(charge.usd for charge in reading.charges)
+
+    return read
 
 
 def test_a_key_that_one_listing_leaves_out_loses_and_doubles_nothing(api, world):
@@ -182,6 +256,21 @@ def test_a_total_counts_whole_when_the_proxy_shows_a_reset(litellm, world, ended
     assert litellm.total() == usd
 
 
+def test_a_dip_while_a_budget_is_edited_is_no_reset(litellm, world):
+    litellm.agent.extra = {"budget_reset_at": iso(world.now + 5000)}
+    litellm.start()
+    litellm.agent.usage, litellm.agent.extra = 39, {"budget_reset_at": iso(world.now + 9000)}
+    assert litellm.total() == 0
+
+
+def test_a_stale_copy_of_the_last_period_counts_nothing(litellm, world):
+    last, this = ({"spend": usd, "budget_reset_at": iso(world.now + ends)} for usd, ends in ((40, 10), (3, 9000)))
+    litellm.agent.extra = last
+    litellm.start()
+    for litellm.agent.extra in (this, last, this):
+        assert litellm.total() == 3
+
+
 def test_a_newer_proxys_lifetime_total_sees_through_resets(litellm):
     litellm.start()
     for spend, lifetime, usd in [(40, 0, 0), (42, 2, 2), (1, 9, 9), (500, 9, 9)]:
@@ -206,6 +295,22 @@ def test_a_virtual_key_watches_the_others_only_if_it_is_an_admins(litellm, role,
     litellm.agent.usage += 1
     other.usage += 2
     assert litellm.total() == usd
+
+
+@pytest.mark.parametrize(
+    ("role", "usd", "said"), [("proxy_admin", 3, "2 keys"), ("internal_user", 1, "1 key: api_key itself, and no other")]
+)
+def test_a_key_that_may_not_ask_for_its_role_sees_all_if_an_admins_and_says_how_many(litellm, world, role, usd, said):
+    other = litellm.add("other")
+    litellm.roles["agent"] = role
+    litellm.server.fault = lambda request: faults.error(403) if request.path == "/user/info" else None
+    litellm.start(secret=litellm.agent.secret)
+    litellm.agent.usage += 1
+    other.usage += 2
+    assert litellm.total() == usd
+    source = world.config.sources["api"].build(world.config)
+    source.read(Poll(world.now, 0, {}))
+    assert source.probe() == [(True, f"it watches {said}")]
 
 
 def test_a_virtual_key_that_its_own_listing_leaves_out_is_not_taken_for_the_master(litellm):

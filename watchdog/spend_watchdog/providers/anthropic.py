@@ -36,6 +36,7 @@ class _Page(BaseModel):
 
 class Anthropic(Account):
     peer = "Anthropic"
+    id_form = r"apikey_\S+"
     advice = "admin_key must be an organization's admin key, sk-ant-admin..."
     headers: Mapping[str, str] = {"anthropic-version": "2026-10-21"}
 

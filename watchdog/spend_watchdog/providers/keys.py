@@ -20,6 +20,7 @@ from spend_watchdog.providers import http
 T = TypeVar("T")
 R = TypeVar("R")
 
+SECRET = re.compile(r"sk-\S{6}")  # How a key's secret starts, at all four providers.
 _AT_ONCE = 8
 _FEW = 16  # Up to this many keys are quicker to ask for one by one than to find in a listing.
 
@@ -68,6 +69,7 @@ class Account(ABC):
     """The keys that one credential reaches at one provider."""
 
     peer: ClassVar[str]
+    id_form: ClassVar[str] = "[0-9a-f]{64}"
     advice: ClassVar[str] = ""  # For when the credential is refused.
     lists_all_that_spend: ClassVar[bool] = True  # So a key that has spent and is not listed has been deleted.
     headers: Mapping[str, str] = {}
@@ -92,6 +94,10 @@ class Account(ABC):
 
     @abstractmethod
     def delete(self, key: Key) -> None: ...
+
+    def is_id(self, text: str) -> bool:
+        """By its form alone, so that a config without names costs no request to look for them."""
+        return bool(re.fullmatch(self.id_form, text))
 
     def require_power(self) -> None:  # noqa: B027
         """Raise if the credential is known to read only."""
@@ -144,6 +150,14 @@ class Lender(ABC):
 
     @abstractmethod
     def account(self) -> Account: ...
+
+
+class Borrower(ABC):
+    """The settings of a target that selects a lender's keys."""
+
+    @abstractmethod
+    def keys_of(self, source: str) -> list[str]:
+        """The ids and names that it gives for this source's keys."""
 
 
 def hashed(secret: str) -> str:

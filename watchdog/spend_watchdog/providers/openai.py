@@ -63,6 +63,7 @@ class _Usage(BaseModel):
 
 class OpenAI(Account):
     peer = "OpenAI"
+    id_form = r"key_\S+"
     lists_all_that_spend = False  # Only a project's keys can be listed, and a person's own are in none.
     advice = "admin_key must be an admin key, sk-admin-..."
 

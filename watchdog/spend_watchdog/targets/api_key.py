@@ -1,8 +1,7 @@
 """`type: api-key`: switches keys off at the provider, wherever the agent runs."""
 
-import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from threading import Event
 from typing import Annotated, Any, Literal
@@ -18,7 +17,8 @@ from spend_watchdog.core.rules import UNLABELLED
 from spend_watchdog.core.state import Hold
 from spend_watchdog.core.text import conceal
 from spend_watchdog.core.units import MINUTE
-from spend_watchdog.providers.keys import Account, Key, Lender, side_by_side
+from spend_watchdog.providers.key_names import bears, bind, mentions
+from spend_watchdog.providers.keys import SECRET, Account, Borrower, Key, Lender, side_by_side
 
 _ALL = "all"
 _BATCH = 32  # Keys whose undo is written down together.
@@ -26,16 +26,16 @@ READ_BACK_AFTER = (0, 0.5, 1.5)  # Seconds of waiting before each look.
 
 
 def _key_id(text: str) -> str:
-    if re.match(r"sk-\S{6}", text):
+    if SECRET.match(text):
         conceal(text)
-        raise Unquotable("holds a key's secret. Give its id, which check lists under keys: all")
+        raise Unquotable("holds a key's secret. Give its name, or its id, which check lists under keys: all")
     return _ALL if text.lower() == _ALL else text
 
 
 KeyIds = Words[Annotated[str, typed(_key_id, str)]]
 
 
-class ApiKeySettings(TargetSettings):
+class ApiKeySettings(TargetSettings, Borrower):
     source: Text
     keys: Annotated[KeyIds, Field(min_length=1)]
     spared: KeyIds = Field((), alias="except")
@@ -48,8 +48,17 @@ class ApiKeySettings(TargetSettings):
     def undoer(cls, config: Config, hold: Hold) -> Target:
         return cls.model_construct(type=hold.type, source=hold.undo["source"], keys=()).build(config)
 
-    def selects(self, id: str) -> bool:
-        return (_ALL in self.keys or id in self.keys) and id not in self.spared
+    def keys_of(self, source: str) -> list[str]:
+        return [value for value in (*self.keys, *self.spared) if value != _ALL and source == self.source]
+
+    def chosen(self, ids: Mapping[str, str]) -> list[str]:
+        """What `keys` lists and `except` does not, with each bound name as its id."""
+        given = dict.fromkeys(ids.get(value, value) for value in self.keys if value != _ALL)
+        return [id for id in given if self.selects(id, ids)]
+
+    def selects(self, id: str, ids: Mapping[str, str]) -> bool:
+        keys, spared = ({ids.get(value, value) for value in values} for values in (self.keys, self.spared))
+        return (_ALL in keys or id in keys) and id not in spared
 
     def mistakes(self, name: str, config: Config) -> Iterator[tuple[str, str]]:
         if source := config.sources.get(self.source):
@@ -58,7 +67,7 @@ class ApiKeySettings(TargetSettings):
         elif ("sources", self.source) not in config.broken:
             yield "source", f'no source is named "{self.source}". {suggestion(self.source, config.sources)}'
         if _ALL in self.keys and len(self.keys) > 1:
-            yield "keys", "is either all or a list of ids, not both"
+            yield "keys", "is either all or a list of keys, not both"
         if _ALL in self.spared or set(self.keys) <= set(self.spared):
             yield "except", "leaves no key to stop"
         for rule in config.rules.values():
@@ -76,28 +85,40 @@ class ApiKeyTarget(Target):
         self._deletes = settings.action == "delete"
         self.verbs = ("delete", "deleted") if self._deletes else ("disable", "disabled")
         self._accounts = {name: s.account() for name, s in config.sources.items() if isinstance(s, Lender)}
+        self._mentioned = mentions(config, settings.source)
         self._existed: set[str] = set()  # To tell a key that was deleted from an id that was mistyped.
 
     def find(self, sweep: Sweep) -> Found:
         settings, account = self._settings, self._account
         if sweep.only == UNLABELLED:
             return Found(notes=["this spend was made without a key, so there is none to stop"])
-        if sweep.only is not None and not settings.selects(sweep.only):
-            return Found(notes=[f"key {sweep.only} was spared: this target does not select it"])
-        named = [sweep.only] if sweep.only else [id for id in settings.keys if id != _ALL and settings.selects(id)]
+        bound = sweep.key_ids.get(settings.source, {})
+        unbound = [value for value in self._mentioned if value not in bound and not account.is_id(value)]
+        not_selected = Found(notes=[f"key {sweep.only} was spared: this target does not select it"])
+        if sweep.only and not unbound and not settings.selects(sweep.only, bound):
+            return not_selected
         account.require_power()
-        listing = account.among(named) if named else account.keys()
-        keys = {key.id: key for key in listing.keys if settings.selects(key.id) and sweep.only in (None, key.id)}
+        wanted = [sweep.only] if sweep.only else settings.chosen(bound)
+        listing = account.among(wanted) if wanted and not unbound else account.keys()
+        # A stop can come before the source's first poll. Until then a name means what that poll would bind it to.
+        binding = bind(self._mentioned, bound, listing)
+        if sweep.only and not settings.selects(sweep.only, binding.ids):
+            return not_selected
+        named = [sweep.only] if sweep.only else settings.chosen(binding.ids)
+        keys = {k.id: k for k in listing.keys if settings.selects(k.id, binding.ids) and sweep.only in (None, k.id)}
         self._existed.update(named if sweep.succeeded or (sweep.only and account.lists_all_that_spend) else keys)
         missing = [id for id in named if id not in keys]
-        found = Found(problems=listing.problems if missing or not named else [])
+        found = Found(problems=list(listing.problems) if missing or (_ALL in settings.keys and not named) else [])
         for id in missing if not listing.problems else ():
-            if id in self._existed or self._thing_id(id) in {*sweep.holds, *sweep.pursued}:
+            if id in {*self._existed, *bound.values()} or self._thing_id(id) in {*sweep.holds, *sweep.pursued}:
                 found.notes.append(f"key {id} no longer exists")
             else:
-                found.problems.append(self._unknown(id))
+                found.problems.append(binding.unclear.get(id) or binding.unknown.get(id) or self._unknown(id))
         for key in keys.values():
-            if any(key.has_secret(other.credential.reveal()) for other in self._accounts_at(account.peer).values()):
+            doubt = next((fault for name, fault in binding.unclear.items() if bears(key, name)), None)
+            if doubt and (key.id not in settings.keys or any(bears(key, name) for name in settings.spared)):
+                found.notes.append(f"key {key.label} was spared: {doubt}")
+            elif any(key.has_secret(other.credential.reveal()) for other in self._accounts_at(account.peer).values()):
                 why = f"key {key.label} was spared: the watchdog itself uses it"
                 (found.problems if named else found.notes).append(why)
             elif named or not key.dead:
@@ -143,16 +164,11 @@ class ApiKeyTarget(Target):
         raise failure
 
     def probe(self) -> list[Finding]:
-        settings, listing = self._settings, self._account.keys()
-        ids = {key.id for key in listing.keys}
-        findings = []
-        for setting, typed_ids in (("keys", settings.keys), ("except", settings.spared)):
-            for id in (id for id in typed_ids if id != _ALL and id not in ids):
-                if meant := [key.id for key in listing.keys if key.name == id]:
-                    findings.append(Finding(False, f'{setting}: "{id}" is a name. Give its id: {", ".join(meant)}'))
-                elif setting == "except" and not listing.problems:
-                    findings.append(Finding(False, f"except: {self._unknown(id)}, so it spares nothing"))
-        return [*findings, self._account.prove_power()]
+        """A name that fits no key, or several, is a fault of the source, which knows what is bound."""
+        account, listing = self._account, self._account.keys()
+        unknown = bind(filter(account.is_id, self._settings.spared), {}, listing).unknown
+        findings = [Finding(False, f"except: {self._unknown(id)}, so it spares nothing") for id in unknown]
+        return [*findings, account.prove_power()]
 
     @cached_property
     def _account(self) -> Account:
