@@ -298,9 +298,10 @@ def test_a_virtual_key_watches_the_others_only_if_it_is_an_admins(litellm, role,
 
 
 @pytest.mark.parametrize(
-    ("role", "usd", "said"), [("proxy_admin", 3, "2 keys"), ("internal_user", 1, "1 key: api_key itself, and no other")]
+    ("role", "usd", "said"),
+    [("proxy_admin", 3, []), ("internal_user", 1, ["it watches 1 key: api_key itself, and no other"])],
 )
-def test_a_key_that_may_not_ask_for_its_role_sees_all_if_an_admins_and_says_how_many(litellm, world, role, usd, said):
+def test_a_key_that_may_not_ask_for_its_role_sees_all_if_an_admins_or_says_how_few(litellm, world, role, usd, said):
     other = litellm.add("other")
     litellm.roles["agent"] = role
     litellm.server.fault = lambda request: faults.error(403) if request.path == "/user/info" else None
@@ -310,7 +311,7 @@ def test_a_key_that_may_not_ask_for_its_role_sees_all_if_an_admins_and_says_how_
     assert litellm.total() == usd
     source = world.config.sources["api"].build(world.config)
     source.read(Poll(world.now, 0, {}))
-    assert source.probe() == [(True, f"it watches {said}")]
+    assert [text for _, text in source.probe()] == said
 
 
 def test_a_virtual_key_that_its_own_listing_leaves_out_is_not_taken_for_the_master(litellm):

@@ -164,7 +164,8 @@ def test_nor_is_that_of_another_source(api):
 def test_an_unknown_id_fails_check_and_the_stop_while_the_rest_are_stopped(api, world):
     assert api.findings() == []
     assert 'no key with the id or name "../typo"' in api.findings(f"keys: [{api.a.id}, ../typo]")[0]
-    assert "spares nothing" in api.findings(f"keys: all, except: {api.id_for('typo', 'typo')}")[0]
+    assert "spares nothing" in api.findings("keys: all, except: typo")[0]
+    assert api.findings("keys: all, except: b") == []
     assert not api.writes
     api.trip(f"keys: [{api.a.id}, typo]")
     assert (api.stopped(), standing(world)) == (["a"], "failed")

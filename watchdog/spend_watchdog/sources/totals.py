@@ -8,9 +8,9 @@ from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import Duration, Interval, SecretText
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.ports import Finding, Poll, Reading, Source
-from spend_watchdog.core.text import counted, listed
+from spend_watchdog.core.text import listed
 from spend_watchdog.core.units import DAY, MINUTE
-from spend_watchdog.providers.keys import Key, Lender, Tally, hashed
+from spend_watchdog.providers.keys import Lender, Tally, hashed
 from spend_watchdog.sources.counters import Counter
 from spend_watchdog.sources.named_keys import KeyNames
 
@@ -35,11 +35,11 @@ class RunningTotals(Source):
         self._names = names
         self._account = names.account
         self._lag = lag
-        self._watched: list[Key] | None = None
+        self._alone = False
 
     def read(self, poll: Poll) -> Reading:
         listing, now = self._account.keys(), poll.now
-        self._watched = listing.keys
+        self._alone = [key.id for key in listing.keys] == [hashed(self._account.credential.reveal())]
         # Readings are numbered, since a clock that steps back could give two of them one time.
         number, last_read = poll.memo.get("readings", 0) + 1, poll.memo.get("read", now)
         reading = Reading(memo={"readings": number, "read": now}, error=listed(listing.problems, 2) or None)
@@ -76,11 +76,7 @@ class RunningTotals(Source):
 
     def probe(self) -> list[Finding]:
         """A credential that was meant to see every key may see only its own, and the provider gives no error."""
-        if self._watched is None:
-            return []
-        if [key.id for key in self._watched] == [hashed(self._account.credential.reveal())]:
-            return [Finding(True, "it watches 1 key: api_key itself, and no other")]
-        return [Finding(True, f"it watches {counted(len(self._watched), 'key')}")]
+        return [Finding(True, "it watches 1 key: api_key itself, and no other")] if self._alone else []
 
 
 def _missing(poll: Poll, present: set[str]) -> Iterator[tuple[str, Tally]]:

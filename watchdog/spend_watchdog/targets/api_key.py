@@ -17,8 +17,8 @@ from spend_watchdog.core.rules import UNLABELLED
 from spend_watchdog.core.state import Hold
 from spend_watchdog.core.text import conceal
 from spend_watchdog.core.units import MINUTE
-from spend_watchdog.providers.key_names import bears, bind, mentions
-from spend_watchdog.providers.keys import SECRET, Account, Borrower, Key, Lender, side_by_side
+from spend_watchdog.providers.key_names import Binding, bears, bind, mentions
+from spend_watchdog.providers.keys import SECRET, Account, Borrower, Key, Lender, Listing, side_by_side
 
 _ALL = "all"
 _BATCH = 32  # Keys whose undo is written down together.
@@ -86,14 +86,15 @@ class ApiKeyTarget(Target):
         self.verbs = ("delete", "deleted") if self._deletes else ("disable", "disabled")
         self._accounts = {name: s.account() for name, s in config.sources.items() if isinstance(s, Lender)}
         self._mentioned = mentions(config, settings.source)
+        self._bound: Mapping[str, str] = {}  # As of the last `find`, which comes before `probe`.
         self._existed: set[str] = set()  # To tell a key that was deleted from an id that was mistyped.
 
     def find(self, sweep: Sweep) -> Found:
         settings, account = self._settings, self._account
         if sweep.only == UNLABELLED:
             return Found(notes=["this spend was made without a key, so there is none to stop"])
-        bound = sweep.key_ids.get(settings.source, {})
-        unbound = [value for value in self._mentioned if value not in bound and not account.is_id(value)]
+        bound = self._bound = sweep.key_ids.get(settings.source, {})
+        unbound = any(value not in bound and not account.is_id(value) for value in self._mentioned)
         not_selected = Found(notes=[f"key {sweep.only} was spared: this target does not select it"])
         if sweep.only and not unbound and not settings.selects(sweep.only, bound):
             return not_selected
@@ -104,13 +105,17 @@ class ApiKeyTarget(Target):
         binding = bind(self._mentioned, bound, listing)
         if sweep.only and not settings.selects(sweep.only, binding.ids):
             return not_selected
+        return self._select(listing, binding, sweep)
+
+    def _select(self, listing: Listing, binding: Binding, sweep: Sweep) -> Found:
+        settings, account = self._settings, self._account
         named = [sweep.only] if sweep.only else settings.chosen(binding.ids)
         keys = {k.id: k for k in listing.keys if settings.selects(k.id, binding.ids) and sweep.only in (None, k.id)}
         self._existed.update(named if sweep.succeeded or (sweep.only and account.lists_all_that_spend) else keys)
         missing = [id for id in named if id not in keys]
-        found = Found(problems=list(listing.problems) if missing or (_ALL in settings.keys and not named) else [])
+        found = Found(problems=listing.problems if missing or not named else [])
         for id in missing if not listing.problems else ():
-            if id in {*self._existed, *bound.values()} or self._thing_id(id) in {*sweep.holds, *sweep.pursued}:
+            if id in {*self._existed, *self._bound.values()} or self._thing_id(id) in {*sweep.holds, *sweep.pursued}:
                 found.notes.append(f"key {id} no longer exists")
             else:
                 found.problems.append(binding.unclear.get(id) or binding.unknown.get(id) or self._unknown(id))
@@ -164,11 +169,9 @@ class ApiKeyTarget(Target):
         raise failure
 
     def probe(self) -> list[Finding]:
-        """A name that fits no key, or several, is a fault of the source, which knows what is bound."""
-        account, listing = self._account, self._account.keys()
-        unknown = bind(filter(account.is_id, self._settings.spared), {}, listing).unknown
-        findings = [Finding(False, f"except: {self._unknown(id)}, so it spares nothing") for id in unknown]
-        return [*findings, account.prove_power()]
+        unknown = bind(self._settings.spared, self._bound, self._account.keys()).unknown
+        findings = [Finding(False, f"except spares nothing: {fault}") for fault in unknown.values()]
+        return [*findings, self._account.prove_power()]
 
     @cached_property
     def _account(self) -> Account:
