@@ -37,6 +37,7 @@ class ModelPrice(Settings):
     output: Price
     cache_read: Price | None = None
     cache_write: Price | None = None
+    cache_write_1h: Price | None = None
 
 
 class Part(Settings):
@@ -123,6 +124,8 @@ class Config:
     targets: Mapping[str, TargetSettings] = field(default_factory=dict)
     alerts: Mapping[str, AlertSettings] = field(default_factory=dict)
     prices: Mapping[str, ModelPrice] = field(default_factory=dict)
+    update_prices: str | None = None  # The URL that newer price lists come from.
+    price_list: Path | None = None  # Where the last good one of them is kept.
     zone: tzinfo = UTC
     dry_run: bool = False
     heartbeat: Secret | None = None
