@@ -3,6 +3,7 @@
 # Run it with: spend-watchdog install --user
 
 mode: dry-run  # Change it to enforce once the limits suit you.
+update_prices: true  # Download the prices of new models while running.
 
 sources:  # Keep only those that you have: a missing folder is a blind source.
   claude-code:

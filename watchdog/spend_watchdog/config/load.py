@@ -16,10 +16,12 @@ from spend_watchdog.config.document import Document
 from spend_watchdog.config.kinds import KINDS, settings_class
 from spend_watchdog.config.rules import RuleSettings, dangling_names, fit_mistakes, rule_cautions, shape_mistakes
 from spend_watchdog.config.settings import AlertSettings, Config, ModelPrice, Part, Settings
-from spend_watchdog.config.values import FilePath, SecretUrl, Unset, Zone, choice, suggestion, typed
+from spend_watchdog.config.values import FilePath, PriceListUrl, SecretUrl, Unset, Zone, choice, suggestion, typed
 from spend_watchdog.core.rules import Rule
 
 Section = dict[str, Any]
+
+_PRICE_LIST = "prices.json"
 
 
 def _address(text: str) -> tuple[str, int]:
@@ -41,6 +43,7 @@ class FileSettings(Settings):
     state_dir: FilePath | None = None
     timezone: Zone | None = None
     prices: dict[str, ModelPrice] = Field(default_factory=dict)
+    update_prices: PriceListUrl = None
     heartbeat: SecretUrl | None = None
     metrics: Annotated[tuple[str, int] | None, typed(_address, lambda _: None)] = None
 
@@ -48,6 +51,8 @@ class FileSettings(Settings):
 class _AlertsAndPrices(Settings):
     alerts: Section = Field(default_factory=dict)
     prices: dict[str, ModelPrice] = Field(default_factory=dict)
+    update_prices: PriceListUrl = None
+    state_dir: FilePath | None = None
 
 
 def load(path: Path, *, secrets: bool = True, alerts: bool = True) -> Config:
@@ -63,12 +68,15 @@ def load(path: Path, *, secrets: bool = True, alerts: bool = True) -> Config:
     top = document.validate(FileSettings, data)
     sections = {key: _entries(document, key) for key in (*KINDS, "rules")}
     parts = {key: _parts(document, key, sections[key]) for key in KINDS}
+    state_dir = (top and top.state_dir) or locations.usual_state_dir(path)
     config = Config(
         path=path.absolute(),
         modified=modified,
-        state_dir=(top and top.state_dir) or locations.usual_state_dir(path),
+        state_dir=state_dir,
         rules={},
         prices=top.prices if top else {},
+        update_prices=top.update_prices if top else None,
+        price_list=state_dir / _PRICE_LIST if top and top.update_prices else None,
         zone=(top and top.timezone) or _host_zone(document),
         dry_run=bool(top and top.mode == "dry-run"),
         heartbeat=top.heartbeat if top else None,
@@ -94,11 +102,19 @@ def load(path: Path, *, secrets: bool = True, alerts: bool = True) -> Config:
 
 
 def load_alerts_and_prices(path: Path) -> tuple[dict[str, AlertSettings], dict[str, ModelPrice]]:
-    """Those two sections alone. The others may be missing, and so may their secrets."""
+    config = load_for_exec(path)
+    return dict(config.alerts), dict(config.prices)
+
+
+def load_for_exec(path: Path) -> Config:
+    """A config with only alerts and prices in it. The other sections may be missing, and so may their secrets."""
     folder = path.absolute().parent
     document = Document(path, lambda text: variables.fill(text, folder, False))
     unused = FileSettings.model_fields.keys() - _AlertsAndPrices.model_fields.keys()
-    top = document.validate(_AlertsAndPrices, {k: v for k, v in _top_level(document).items() if k not in unused})
+    data = {key: value for key, value in _top_level(document).items() if key not in unused}
+    if isinstance(data.get("state_dir"), Unset):
+        del data["state_dir"]  # It would only say where a newer price list is.
+    top = document.validate(_AlertsAndPrices, data)
     entries = _entries(document, "alerts")
     alerts = _parts(document, "alerts", entries)
     for name in alerts:
@@ -108,7 +124,9 @@ def load_alerts_and_prices(path: Path) -> tuple[dict[str, AlertSettings], dict[s
                     document.complain(("alerts", name, key), f"{item} is not set")
     _note_mistakes(document, "alerts", alerts, Config(path, folder, {}, {}, alerts=alerts))
     document.finish()
-    return alerts, top.prices if top else {}
+    assert top
+    saved = (top.state_dir or locations.usual_state_dir(path)) / _PRICE_LIST if top.update_prices else None
+    return Config(path, Path(), {}, {}, alerts=alerts, prices=top.prices, price_list=saved)
 
 
 def _modified(path: Path) -> float | None:

@@ -19,6 +19,8 @@ from spend_watchdog.core.units import DAY, DOLLAR, HOUR, MINUTE, micros
 
 T = TypeVar("T")
 
+PRICE_LIST_URL = "https://genai-prices.pydantic.dev/v1/prices"
+
 LARGEST_NUMBER = 10**12
 LONGEST_DURATION = 366 * DAY
 
@@ -218,6 +220,15 @@ def _url(text: str) -> str:
     return text
 
 
+def _price_list_url(text: str) -> str | None:
+    if "://" in text:
+        return _url(text)
+    try:
+        return PRICE_LIST_URL if _flag(text) else None
+    except ValueError:
+        raise Unquotable("must be true, false or the URL of a price list") from None
+
+
 def _secret(text: str) -> Secret:
     if re.fullmatch(r"\$[A-Z_][A-Z0-9_]*", text):
         raise Unquotable(f"needs braces to be read from outside: ${{{text[1:]}}}")
@@ -262,6 +273,7 @@ Interval = Annotated[float, typed(parse_interval)]
 Phone = Annotated[str, typed(_phone, str)]
 Zone = Annotated[tzinfo, typed(_zone)]
 Url = Annotated[str, typed(_url, str)]
+PriceListUrl = Annotated[str | None, typed(_price_list_url, str)]
 SecretText = Annotated[Secret, typed(_secret, Secret)]
 SecretUrl = Annotated[Secret, typed(_secret_url, Secret)]
 FilePath = Annotated[Path, PlainValidator(_path, json_schema_input_type=str)]

@@ -11,6 +11,7 @@ from spend_watchdog.daemon.context import Context
 from spend_watchdog.daemon.enforcer import Enforcer
 from spend_watchdog.daemon.judge import Judge
 from spend_watchdog.daemon.outbox import Outbox
+from spend_watchdog.daemon.pricing import reprice
 from spend_watchdog.daemon.readers import Reader
 from spend_watchdog.daemon.resuming import Resumed, ResumeRequest, resume
 from spend_watchdog.daemon.runtime import Runtime
@@ -32,6 +33,7 @@ class Engine:
         self.enforcer = Enforcer(context)
         self._announcer = Announcer(context)
         self._upkeep = Upkeep(context)
+        self.shielded(lambda: reprice(context))
 
     def start(self) -> None:
         self.judge.reconcile()

@@ -17,6 +17,7 @@ from spend_watchdog.daemon.lifesigns import Heartbeat, announce_return
 from spend_watchdog.daemon.live import LiveRuntime
 from spend_watchdog.daemon.mailbox import STATUS, Mailbox
 from spend_watchdog.daemon.notify import Notifier
+from spend_watchdog.daemon.pricing import PriceUpdater
 from spend_watchdog.daemon.snapshot import snapshot
 from spend_watchdog.store import folder
 from spend_watchdog.store.store import Store
@@ -74,6 +75,8 @@ class Service:
         self._engine = Engine(config, self._store, self._lease)
         self._heartbeat = Heartbeat(self._engine.context)
         self._engine.shielded(self._engine.start)
+        self._prices = PriceUpdater(self._engine.context)
+        self._prices.start()
         if self._metrics and self._metrics.address != config.metrics:
             self._metrics.close()
             self._metrics = None
@@ -111,6 +114,7 @@ class Service:
     def _publish(self, mailbox: Mailbox) -> None:
         seen = snapshot(self._engine, running=True)
         seen.faults += filter(None, [self._refused, self._heartbeat.error])
+        seen.warnings += filter(None, [self._prices.error])
         if self._metrics:
             self._metrics.show(seen)
             seen.faults += filter(None, [self._metrics.error])

@@ -16,6 +16,7 @@ from spend_watchdog.providers.model_names import Name, spellings
 from spend_watchdog.providers.price_list import PriceList, Prices, Tiers, price_list, utc
 
 UNKNOWN_MODEL = ModelPrice.model_construct(input=Decimal(30), output=Decimal(180))
+MODEL_NOTICE = "price "  # With a model's name after it, the key of the warning that its price is a guess.
 
 _INPUT, _OUTPUT = "input_tokens", "output_tokens"
 _READ, _WRITE, _WRITE_1H = "cache_read_tokens", "cache_write_tokens", "cache_write_1h_tokens"
@@ -147,9 +148,11 @@ class Pricer:
 
 def _add_up(listing: PriceList, tariff: _Tariff, usage: Usage, guesses: list[Notice]) -> Decimal:
     """One model's share of the cost. What had to be assumed is added to `guesses`."""
-    counts = usage.counts
-    size = counts.get(_INPUT, 0) if usage.request_size is None else usage.request_size
-    rates = next((rates for start, rates in tariff.tiers if size > start), tariff.tiers[-1][1])
+    counts = dict(usage.counts)
+    for unit, count in usage.counts.items():
+        for whole in listing.totals(unit):  # A report that leaves a part out of its total must not make it free.
+            counts[whole] = max(count, counts.get(whole, 0))
+    rates = next((rates for start, rates in tariff.tiers if usage.size > start), tariff.tiers[-1][1])
     total = rates.get("requests", Decimal(0)) * counts.get("requests", 1)
     for unit, count in counts.items():
         if not count or unit == "requests":
@@ -158,21 +161,19 @@ def _add_up(listing: PriceList, tariff: _Tariff, usage: Usage, guesses: list[Not
             total += rates[unit] * count
         elif unit in _STANDARD_PRICES:
             total += _STANDARD_PRICES[unit] * count
-        elif unit not in (_INPUT, _OUTPUT) and not any(counts.get(whole) for whole in listing.totals(unit)):
-            # No total includes it, so it would be free.
-            rate = _guessed_rate(listing, unit, rates)
+        elif unit not in (_INPUT, _OUTPUT) and not listing.totals(unit):
+            rate = _guessed_rate(unit, rates)
             total += rate * count
             guesses.append(_unit_guess(usage.model, unit, rate))
-    if tariff.guess and usage.tokens:
+    if tariff.guess and (counts.get(_INPUT) or counts.get(_OUTPUT)):
         guesses.append(tariff.guess)
     return max(Decimal(0), total)
 
 
-def _guessed_rate(listing: PriceList, unit: str, rates: Prices) -> Decimal:
+def _guessed_rate(unit: str, rates: Prices) -> Decimal:
     if unit.endswith("_tokens"):
         return rates.get(_INPUT if unit.startswith(("input", "cache")) else _OUTPUT, UNKNOWN_MODEL.input)
-    known = (_GUESSED_PRICES[name] for name in (unit, *listing.totals(unit)) if name in _GUESSED_PRICES)
-    return Decimal(next(known, _ANY_OTHER_UNIT))
+    return Decimal(_GUESSED_PRICES.get(unit, _ANY_OTHER_UNIT))
 
 
 def _on_top(listing: PriceList, prices: Prices) -> Prices:
@@ -226,10 +227,6 @@ def _as_listed(variant: Variant) -> Variant:
     return tuple(context.items())
 
 
-def model_notice_key(model: str | None) -> str:
-    return f"price {_shown(model)}"
-
-
 def _model_guess(model: str, how: str, tiers: Tiers) -> Notice:
     prices = {_INPUT: Decimal(0), _OUTPUT: Decimal(0)} | tiers[-1][1]
     units = (_INPUT, _OUTPUT, _READ, _WRITE, _WRITE_1H)
@@ -238,7 +235,7 @@ def _model_guess(model: str, how: str, tiers: Tiers) -> Notice:
     # JSON's quoting is also YAML's, and names have colons in them.
     entry = f"{json.dumps(safe(model, _LONGEST_NAME) if model else '*')}: {{{figures}}}"
     text += f"Put its true dollars per million tokens in the config and reload: prices: {{{entry}}}"
-    return Notice(model_notice_key(model), text)
+    return Notice(MODEL_NOTICE + _shown(model), text)
 
 
 def _unit_guess(model: str | None, unit: str, rate: Decimal) -> Notice:

@@ -61,6 +61,7 @@ class Draft:
                 "# A ${NAME} is read from the file credentials/NAME beside this one, or from the environment.",
                 "",
                 "mode: dry-run  # Alerts, but stops nothing. Change it to enforce once the limits suit you.",
+                "update_prices: true  # Download the prices of new models while running.",
                 *("", "sources:", *self._sources),
                 *("", "targets:", *(self._targets or example)),
                 *("", "alerts:", *(slack if self._found.first_set("SLACK_WEBHOOK_URL") else _commented(slack)), _SMS),

@@ -28,13 +28,14 @@ MIGRATIONS = [
         target TEXT, event TEXT NOT NULL, detail TEXT NOT NULL
     );
     CREATE INDEX journal_by_incident ON journal (incident);
-    """
+    """,
+    "ALTER TABLE charges ADD COLUMN usage TEXT",  # What an estimate was worked out from, as JSON.
 ]
 
 
 def open_for_writing(path: Path) -> sqlite3.Connection:
     if path.exists():
-        open_for_reading(path).close()  # Refuses a newer file before anything can change it.
+        _open_as_it_is(path).close()  # Refuses a newer file before anything can change it.
     db = sqlite3.connect(path, isolation_level=None, timeout=1)
     try:
         db.execute("PRAGMA journal_mode = WAL")
@@ -50,6 +51,14 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
 
 def open_for_reading(path: Path) -> sqlite3.Connection:
     """One consistent view of the file, which leaves nothing behind in its folder."""
+    db = _open_as_it_is(path)
+    if _version(db) == len(MIGRATIONS):
+        return db
+    with closing(db):
+        return in_memory(db)  # Only a writer may migrate the file itself.
+
+
+def _open_as_it_is(path: Path) -> sqlite3.Connection:
     if not Path(f"{path}-wal").exists():
         return _view(path, "immutable=1")  # There is no writer, and a plain read-only open would create a log.
     try:
@@ -62,7 +71,7 @@ def open_for_reading(path: Path) -> sqlite3.Connection:
 
 
 def copy_to_memory(path: Path) -> sqlite3.Connection:
-    with closing(open_for_reading(path)) as db:
+    with closing(_open_as_it_is(path)) as db:
         return in_memory(db)
 
 
@@ -112,8 +121,6 @@ def _view(path: Path, options: str, locking: str = "NORMAL") -> sqlite3.Connecti
         db.execute("BEGIN")
         if (version := _version(db)) > len(MIGRATIONS):
             raise newer_format(path, version)
-        if version < len(MIGRATIONS):
-            return in_memory(db)
         unless_kept.pop_all()
     return db
 

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
@@ -10,8 +10,10 @@ from typing import Any
 from spend_watchdog.core.charges import Charge, Entry, Labels, Revision
 from spend_watchdog.core.ports import Cover, Reading
 from spend_watchdog.core.units import DAY
+from spend_watchdog.core.usage import Usage
 
-_COLUMNS = "id, starts, ends, usd, tokens, calls, labels, estimated, serial, revisions"
+_COLUMNS = "id, starts, ends, usd, tokens, calls, labels, estimated, serial, revisions, usage"
+_UPDATES = ", ".join(f"{column} = excluded.{column}" for column in _COLUMNS.split(", ")[1:])
 # A seal any nearer than this was set by a clock that ran ahead, and would swallow new spend.
 _NEVER_SEALED = 34 * DAY
 
@@ -60,7 +62,7 @@ class Ledger:
                 continue
             if old and reading.keep_largest:  # A log may repeat a call under a later date.
                 start, end = min(old.charge.start, charge.start), min(old.charge.end, charge.end)
-                charge = max(old.charge, charge, key=_size)._replace(start=start, end=end)
+                charge = _fuller(old.charge, charge)._replace(start=start, end=end)
             if old and old.charge == charge:
                 continue
             revisions = old.revisions if old else ()
@@ -78,6 +80,20 @@ class Ledger:
         """Those that end at `since` or later, in no order."""
         return self._entries(self._key_of(source), since)
 
+    def estimates(self, source: str) -> list[Entry]:
+        source = self._key_of(source)
+        rows = self.db.execute(f"SELECT {_COLUMNS} FROM charges WHERE source = ? AND estimated", (source,))
+        saved = [_from_row(row) for row in rows if (source, row[0]) not in self._unsaved]
+        unsaved = [entry for (owner, _), entry in self._unsaved.items() if owner == source and entry]
+        return saved + [entry for entry in unsaved if entry.charge.estimated]
+
+    def reprice(self, source: str, entry: Entry, charge: Charge) -> None:
+        """Its earlier figures move in step with the price, or the change would pass for new spend."""
+        revisions = tuple(
+            past._replace(usd=past.usd * charge.usd // (entry.charge.usd or 1)) for past in entry.revisions
+        )
+        self._unsaved[self._key_of(source), charge.id] = Entry(charge, entry.serial, revisions)
+
     def _entries(self, source: str, since: float) -> Iterator[Entry]:
         for row in self.db.execute(f"SELECT {_COLUMNS} FROM charges WHERE source = ? AND ends >= ?", (source, since)):
             if (source, row[0]) not in self._unsaved:
@@ -89,7 +105,9 @@ class Ledger:
     def write(self) -> None:
         """Call inside a transaction, and `written` once it has committed."""
         self.db.executemany(
-            f"INSERT OR REPLACE INTO charges (source, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            # Not a REPLACE, which would forget the grain of a merged charge that is priced again.
+            f"""INSERT INTO charges (source, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+                ON CONFLICT DO UPDATE SET {_UPDATES}""",
             (_to_row(source, entry) for (source, _), entry in self._unsaved.items() if entry),
         )
         self.db.executemany(
@@ -136,6 +154,32 @@ def fingerprint(source: str, id: str) -> int:
     return int.from_bytes(blake2b(f"{source}\0{id}".encode(), digest_size=8).digest(), signed=True)
 
 
+def encode_usage(usage: Iterable[Usage]) -> str | None:
+    rows = [(part.model, dict(part.counts), part.provider, part.variant, part.request_size) for part in usage]
+    return json.dumps(rows, separators=(",", ":")) if rows else None
+
+
+def decode_usage(text: str | None) -> tuple[Usage, ...]:
+    try:
+        return tuple(
+            Usage(model, dict(counts), provider, tuple(map(tuple, variant)), size)
+            for model, counts, provider, variant, size in (json.loads(text) if text else ())
+        )
+    except (ValueError, TypeError):
+        raise sqlite3.DatabaseError("a charge is garbled") from None
+
+
+def _fuller(old: Charge, new: Charge) -> Charge:
+    """Of two readings of one call, the one that shows more of it. A guess's dollars say nothing about that."""
+    if old.estimated or new.estimated:
+        return max(
+            new,
+            old,
+            key=lambda charge: (charge.tokens, charge.calls, not charge.estimated, bool(charge.usage), charge.usd),
+        )
+    return max(old, new, key=_size)
+
+
 def _size(charge: Charge) -> tuple[int, int, int]:
     return charge.usd, charge.tokens, charge.calls
 
@@ -153,13 +197,14 @@ def _decode(text: str) -> Labels:
 def _to_row(source: str, entry: Entry) -> tuple[Any, ...]:
     charge, serial, revisions = entry
     history = json.dumps(revisions) if revisions else None
-    return source, *charge[:6], _encode(charge.labels), charge.estimated, serial, history
+    return source, *charge[:6], _encode(charge.labels), charge.estimated, serial, history, encode_usage(charge.usage)
 
 
 def _from_row(row: tuple[Any, ...]) -> Entry:
-    id, start, end, usd, tokens, calls, labels, estimated, serial, history = row
+    id, start, end, usd, tokens, calls, labels, estimated, serial, history, usage = row
     try:
         revisions = tuple(Revision(*revision) for revision in json.loads(history)) if history else ()
-        return Entry(Charge(id, start, end, usd, tokens, calls, _decode(labels), bool(estimated)), serial, revisions)
+        charge = Charge(id, start, end, usd, tokens, calls, _decode(labels), bool(estimated), decode_usage(usage))
+        return Entry(charge, serial, revisions)
     except (ValueError, TypeError, AttributeError):
         raise sqlite3.DatabaseError("a charge is garbled") from None  # SQLite checks its structure, not the cells.

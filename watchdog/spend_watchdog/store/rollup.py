@@ -11,8 +11,9 @@ from collections.abc import Sequence
 
 from spend_watchdog.core.periods import QUARTER_HOUR
 from spend_watchdog.core.units import DAY
+from spend_watchdog.core.usage import Usage, summed
 from spend_watchdog.store.database import transaction
-from spend_watchdog.store.ledger import Ledger, fingerprint
+from spend_watchdog.store.ledger import Ledger, decode_usage, encode_usage, fingerprint
 
 KEEP_SINGLE = DAY
 KEEP_QUARTERS = 35 * DAY
@@ -50,7 +51,7 @@ def _merge(
 ) -> bool:
     # A charge that straddles two cells stays as it is: merging it would move spend across a midnight.
     rows = db.execute(
-        """SELECT id, starts, ends, usd, tokens, calls, labels, estimated, serial, grain FROM charges
+        """SELECT id, starts, ends, usd, tokens, calls, labels, estimated, serial, usage, grain FROM charges
            WHERE source = :source AND ends < :before AND grain < :grain
            AND ends <= (CAST(starts / :grain AS INTEGER) + 1) * :grain ORDER BY ends DESC LIMIT :batch""",
         {"source": source, "before": before, "grain": grain, "batch": _BATCH},
@@ -64,15 +65,37 @@ def _merge(
         ((fingerprint(source, row[0]), int(row[2])) for row in rows if not row[-1]),
     )
     cells = []
-    for _, start, end, usd, tokens, calls, labels, estimated, serial, _ in rows:
+    used: dict[str, list[Usage]] = {}  # By cell, for those whose price is a guess.
+    for _, start, end, usd, tokens, calls, labels, estimated, serial, usage, _ in rows:
         side = max((cut for cut in cuts if start // grain * grain < cut <= start), default=0)
         id = f"~{grain}:{int(start // grain)}:{side}:{estimated}:{fingerprint('', labels):x}"
+        if usage:
+            id = _cell_with_usage(db, source, id, used)
+            used[id] += decode_usage(usage)
         cells.append((source, id, start, end, usd, tokens, calls, labels, estimated, serial, grain))
     db.executemany(
-        """INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, ?) ON CONFLICT DO UPDATE SET
+        """INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, ?, NULL) ON CONFLICT DO UPDATE SET
            starts = min(starts, excluded.starts), ends = max(ends, excluded.ends), usd = usd + excluded.usd,
            tokens = tokens + excluded.tokens, calls = calls + excluded.calls,
            serial = max(serial, excluded.serial)""",
         cells,
     )
+    db.executemany(
+        "UPDATE charges SET usage = ? WHERE source = ? AND id = ?",
+        ((encode_usage(summed(usage)), source, id) for id, usage in used.items()),
+    )
     return len(rows) == _BATCH
+
+
+def _cell_with_usage(db: sqlite3.Connection, source: str, id: str, used: dict[str, list[Usage]]) -> str:
+    """The id of a cell whose usage accounts for all of its dollars. What it already holds is put in `used`.
+
+    A cell loses its usage when its price becomes known. More usage must not join it then, since pricing that
+    again would drop the earlier dollars.
+    """
+    while (id := f"{id}+") not in used:
+        row = db.execute("SELECT usage FROM charges WHERE source = ? AND id = ?", (source, id)).fetchone()
+        if row is None or row[0]:
+            used[id] = list(decode_usage(row[0])) if row else []
+            break
+    return id
