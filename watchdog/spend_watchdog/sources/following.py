@@ -14,6 +14,7 @@ from spend_watchdog.core.units import DAY
 from spend_watchdog.sources.lineage import FILE, Lineage, Place, head_of, is_named_after, tail_before
 
 LONGEST_LINE = 16 * 1024 * 1024
+MOST_TOKENS = 10**11  # On one line. A larger count is a fault of the writer, and would trip every rule.
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".lz4")
 _CHUNK = 1024 * 1024
 _BYTES_PER_READING = 8 * _CHUNK

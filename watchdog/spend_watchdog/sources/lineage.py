@@ -4,7 +4,7 @@ A line's identity is its family, its offset and its text. So there are three way
 
     the same file, grown             go on from the offset, if the bytes before it are what they were
     trimmed or edited under one name go on after the last line that was read, wherever that now is
-    a copy                           start from the top, in the family of the original
+    a copy                           go on from where the original was read to, in its family
 """
 
 import os
@@ -38,6 +38,7 @@ class Place:
     anchor: str = ""  # Of the last line that was read well.
     stamp: list[int] = field(default_factory=list)  # Size and modification time when last read to its end.
     skipping: bool = False  # The offset is inside a line that is too long.
+    start: int = 0  # The lines before this offset were counted in another family, before a trim or an edit.
     extra: dict[str, Any] = field(default_factory=dict)  # For the parser.
 
     @classmethod
@@ -88,7 +89,7 @@ class Lineage:
         alike = {name: other for name, other in self._by_head[head].items() if other["origin"] != path}
         for name, other in alike.items():
             if name.startswith(_FORMER) or name in self.unlisted or is_named_after(path, other["origin"]):
-                return replace(place, family=other["family"])
+                return _place_in_copy(file, place, Place.restored(other, path))
         if alike.keys() & self._poll.memo.keys():
             # Workers can write identical files, so content alone proves no copy. Truncating the original does.
             since = self._poll.memo.get(_WAITING, {}).get(key, self._poll.now)
@@ -134,6 +135,14 @@ def is_named_after(path: str, original: str) -> bool:
     return bool(re.match(re.escape(os.path.splitext(original)[0]) + r"[-._ ]", path))
 
 
+def _place_in_copy(file: BinaryIO, place: Place, original: Place) -> Place:
+    if original.continues_in(file):
+        return replace(original, origin=place.origin, stamp=[], extra={})
+    # The original has grown since. Its lines have the same ids here, except those that it inherited.
+    start = min(original.start, os.fstat(file.fileno()).st_size)
+    return replace(place, family=original.family, offset=start, start=start)
+
+
 def _skip_to(file: BinaryIO, anchor: str, place: Place) -> bool:
     """Move `place` past the last line that was read before the file was edited or trimmed, if it is there."""
     file.seek(0)
@@ -142,4 +151,5 @@ def _skip_to(file: BinaryIO, anchor: str, place: Place) -> bool:
         number += text.endswith(b"\n")
         if digest(text.strip()) == anchor:
             place.offset, place.line, place.anchor = file.tell(), number, anchor
+    place.start = place.offset
     return bool(place.offset)

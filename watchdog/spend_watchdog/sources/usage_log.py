@@ -1,10 +1,10 @@
 """`type: usage-log`: a file of JSON lines, one for each call, that the agent or its wrapper writes."""
 
-import glob
 import json
 import os
 import re
 import time
+from collections.abc import Callable
 from datetime import datetime
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
@@ -17,19 +17,31 @@ from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Notice, Poll, Reading, Source
 from spend_watchdog.core.text import counted
-from spend_watchdog.core.units import MINUTE, micros
-from spend_watchdog.providers.prices import Pricer
-from spend_watchdog.sources.following import Follower, Line
+from spend_watchdog.core.units import MINUTE, duration, micros
+from spend_watchdog.core.usage import Usage
+from spend_watchdog.providers.prices import Cost, Pricer
+from spend_watchdog.sources.clocks import LogClock, clock_of
+from spend_watchdog.sources.following import MOST_TOKENS, Follower, Line
+from spend_watchdog.sources.globbing import expand
 from spend_watchdog.sources.junk import Junk
+from spend_watchdog.sources.key_labels import key_label
 from spend_watchdog.sources.lineage import digest
 
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 _OPENAI_NAMES = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}
 _ANTHROPIC_NAMES = {"cache_read_input_tokens": "cache_read_tokens", "cache_creation_input_tokens": "cache_write_tokens"}
+_USAGE_NAME = re.compile(r"(?!max)\w{0,40}(tokens|token_?count|usage)|iterations", re.IGNORECASE)
+# Reasoning is a part of the output. Where it is not, the total shows that.
+_UNDERSTOOD = {*_TOKENS, *_OPENAI_NAMES, "total_tokens", "reasoning_tokens"}
+_ONLY_COUNTED = "Include all that is billed in input_tokens and output_tokens, or give usd"
+_CHECK_CLOCK = "Check the writer's clock, and end each time with Z or an offset"
+_LATE = 25 * MINUTE  # Longer than a call takes, and less than time zones differ by.
 _LARGEST = {"usd": 10**9, "time": 10**14}
 _YEAR_2001 = 10**9
 _MILLISECONDS = 10**11  # No time in seconds is this large, and no time in milliseconds this small.
 _BAD_LINES_NAMED = 5
+
+_Remark = Callable[[str, str], None]  # Warns about a line, given the key and the text.
 
 
 class UsageLogSettings(SourceSettings):
@@ -61,22 +73,24 @@ class UsageLog(Source):
 
     def read(self, poll: Poll) -> Reading:
         reading = Reading()
-        notices: dict[str, Notice] = {}
+        clocks: dict[str, LogClock] = {}
         junk = Junk(poll, reading)
         matches = {pattern: _matches(pattern) for pattern in self._patterns}
         for line in Follower(poll, reading).lines(path for paths in matches.values() for path in paths):
+            if (path := line.place.path) not in clocks:
+                backlog = poll.continued or not line.offset
+                clocks[path] = clock_of(path, lambda record: _time(record.get("time"))[0], poll.now, backlog=backlog)
             try:
                 if line.text is None:
                     raise BadLine("longer than 16 MB")
                 if text := line.text.strip(b"\0").strip():
-                    reading.charges.append(self._charge(line, text, poll, notices))
+                    reading.charges.append(self._charge(line, text, clocks[path], poll, reading))
                     junk.good()
                     if line.finished:
                         line.place.anchor = digest(text)
             except BadLine as bad:
                 if line.finished or isinstance(bad, RunTogether):
                     junk.bad(_count_bad(line, str(bad)))
-        reading.notices += notices.values()
         junk.close()
         if missing := [pattern for pattern, paths in matches.items() if not paths]:
             reading.error = _why_missing(missing[0])
@@ -84,43 +98,70 @@ class UsageLog(Source):
                 raise Failure(reading.error)
         return reading
 
-    def _charge(self, line: Line, text: bytes, poll: Poll, notices: dict[str, Notice]) -> Charge:
-        def remark(kind: str, what: str) -> None:
-            notices.setdefault(kind, Notice(kind, f"{line.place.path}:{line.number}: {what}"))
+    def _charge(self, line: Line, text: bytes, clock: LogClock, poll: Poll, reading: Reading) -> Charge:
+        def remark(key: str, what: str) -> None:
+            if all(notice.key != key for notice in reading.notices):
+                reading.notices.append(Notice(key, f"{line.place.path}:{line.number}: {what}"))
 
         record = _record(text)
-        when, has_zone = _time(record.get("time"))
-        if not has_zone and time.localtime(when).tm_gmtoff:
-            remark("zone", "time has no zone, and is read as this host's local time. End it with Z or an offset")
-        if when > poll.now + MINUTE:
-            remark("future", "time is in the future, so the call is counted at the moment it was read")
-        when = min(when, poll.now)
-        record = {ours: record.get(theirs) for theirs, ours in _OPENAI_NAMES.items()} | record
-        for theirs, ours in _ANTHROPIC_NAMES.items():
-            if record.get(theirs) and not record.get("usd") and ours not in record:
-                remark(theirs, f"{theirs} is not counted. Call it {ours}, and include it in input_tokens")
-        counts = {name: _whole(record, name) for name in _TOKENS}
-        if (cached := counts["cache_read_tokens"] + counts["cache_write_tokens"]) > counts["input_tokens"]:
-            remark("cache", "input_tokens should include the cached ones. They were added, since it cannot have")
-            counts["input_tokens"] += cached
-        model, tokens = _label(record, "model"), counts["input_tokens"] + counts["output_tokens"]
-        usd, guess = None if record.get("usd") is None else micros(_number(record["usd"], "usd")), None
-        if usd is None and (not model or all(record.get(name) is None for name in _TOKENS[:2])):
+        when = _dated(record, clock, remark)
+        counts = _counts(record, remark)
+        usage = Usage(_label(record, "model"), counts or {})
+        if record.get("usd") is None and not (usage.model and counts):
             raise BadLine("needs usd, or model with input_tokens and output_tokens")
-        if not usd and tokens:  # A cost of 0 is what many tools log for a model that they do not know.
-            usd, guess = self._pricer.price(model, counts, when)
-        if guess:
-            notices[guess.key] = guess
-        call = _label(record, "id")
+        # A cost of 0 is what many tools log for a model that they do not know.
+        cost = Cost(0 if record.get("usd") is None else micros(_number(record["usd"], "usd")))
+        if not cost.usd:
+            _remark_on_uncounted(record, remark)
+            cost = self._pricer.cost([usage], when) if usage.tokens else cost
+        reading.notices += [guess for guess in cost.guesses if guess not in reading.notices]
+        call, key = _label(record, "id"), _label(record, "key")
         identity = (
             f"id {call}".encode(errors="replace") if call else f"{line.place.family} {line.offset} ".encode() + text
         )
-        tags = labels(key=_not_a_secret(_label(record, "key")), project=_label(record, "project"), model=model)
-        return Charge(digest(identity), when, when, usd or 0, tokens, 1, tags, estimated=guess is not None)
+        tags = labels(key=key and key_label(key, poll, reading), project=_label(record, "project"), model=usage.model)
+        return Charge(digest(identity), when, when, cost.usd, usage.tokens, 1, tags, bool(cost.guesses), cost.usage)
+
+
+def _dated(record: dict[str, Any], clock: LogClock, remark: _Remark) -> float:
+    when, has_zone = _time(record.get("time"))
+    if not has_zone and time.localtime(when).tm_gmtoff:
+        remark("zone", "time has no zone, and is read as this host's local time. End it with Z or an offset")
+    if when > clock.now + MINUTE:
+        remark("future", f"time is in the future, so calls are dated by when the file was written. {_CHECK_CLOCK}")
+    if clock.lead < -_LATE and not (clock.backlog and has_zone):
+        late = duration(round(-clock.lead / MINUTE) * MINUTE)
+        remark("past", f"new lines are dated {late} ago, so a shorter window never sees them. {_CHECK_CLOCK}")
+    return clock.corrected(when)
+
+
+def _counts(record: dict[str, Any], remark: _Remark) -> dict[str, int] | None:
+    """None if the line gives neither input nor output."""
+    record = {ours: record.get(theirs) for theirs, ours in _OPENAI_NAMES.items()} | record
+    counts = {name: _whole(record, name) for name in _TOKENS}
+    if (cached := counts["cache_read_tokens"] + counts["cache_write_tokens"]) > counts["input_tokens"]:
+        remark("cache", "input_tokens should include the cached ones. They were added, since it cannot have")
+        counts["input_tokens"] += cached
+    given = record.get("usd") is not None or any(record.get(name) is not None for name in _TOKENS[:2])
+    if given and not record.get("usd"):
+        total, counted_tokens = record.get("total_tokens"), counts["input_tokens"] + counts["output_tokens"]
+        if isinstance(total, int) and total > counted_tokens:
+            remark("usage total_tokens", f"total_tokens is more than input and output together. {_ONLY_COUNTED}")
+    return counts if given else None
+
+
+def _remark_on_uncounted(record: dict[str, Any], remark: _Remark) -> None:
+    """A line that is priced by its tokens may show more of them under other names."""
+    for name, value in record.items():
+        if value and name not in _UNDERSTOOD and _USAGE_NAME.fullmatch(name):
+            if (ours := _ANTHROPIC_NAMES.get(name)) is None:
+                remark(f"usage {name}", f"{name} is not counted. {_ONLY_COUNTED}")
+            elif ours not in record:
+                remark(name, f"{name} is not counted. Call it {ours}, and include it in input_tokens")
 
 
 def _matches(pattern: str) -> list[str]:
-    paths = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
+    paths = [pattern] if os.path.isfile(pattern) else expand(pattern)
     return paths if any(map(os.path.isfile, paths)) else []
 
 
@@ -183,7 +224,7 @@ def _time(value: object) -> tuple[float, bool]:
 def _number(value: object, name: str) -> Decimal:
     try:
         number = Decimal(str(value).strip().removeprefix("$" if name == "usd" else ""))
-        if 0 <= number <= _LARGEST.get(name, 10**12):
+        if 0 <= number <= _LARGEST.get(name, MOST_TOKENS):
             return number
     except InvalidOperation:
         raise BadLine(f"{name} is not a number") from None
@@ -193,11 +234,6 @@ def _number(value: object, name: str) -> Decimal:
 def _whole(record: dict[str, Any], name: str) -> int:
     value = record.get(name)
     return 0 if value is None else round(_number(value, name))
-
-
-def _not_a_secret(key: str | None) -> str | None:
-    """A wrapper may log the key itself in place of its id. It is then shown as providers show it."""
-    return f"sk-...{key[-4:]}" if key and re.fullmatch(r"sk-\S{20,}", key) else key
 
 
 def _label(record: dict[str, Any], name: str) -> str | None:
