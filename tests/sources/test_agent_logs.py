@@ -281,3 +281,29 @@ def test_a_line_in_a_new_log_stops_a_real_agent(host):
     append(host.folder / "home/projects/-new/s/subagents/agent-1.jsonl", reply("m", time.time(), output=100_000))
     eventually(lambda: agent.poll() is not None)
     assert "swordfish" not in host.log()
+
+
+@pytest.mark.parametrize("counts", [{"usage": {"input_tokens": 9000}}, {"spent": [{"outputTokens": 9000}]}])
+def test_usage_on_a_line_of_an_unknown_type_is_announced(agent, world, counts):
+    append(agent.spend(), {"type": "dream", "payload": counts}, {"type": "request", "max_tokens": 9000})
+    assert total(world) == 0.25
+    (warning,) = world.team.texts()
+    assert "a line of type dream shows usage that is not counted" in warning
+    assert "request" not in warning.replace(str(world.folder), "")
+
+
+def test_a_log_whose_clock_runs_two_hours_ahead_is_not_counted_all_at_once(agent, world):
+    for minutes in range(285, -1, -30):
+        agent.spend(ago=(minutes - 120) * 60)
+    assert total(world) == 0.5
+    assert "in the future" in world.team.texts()[0]
+
+
+def test_a_line_with_a_trillion_tokens_is_skipped_and_the_rest_is_read(agent, world):
+    path = agent.spend()
+    counts = {"input_tokens": 10**12, "output_tokens": 10**12}
+    step = {"type": "event_msg", "payload": {"type": "token_count", "info": {"last_token_usage": counts}}}
+    append(path, reply("huge", world.now, usage=counts) | (step if agent.kind == "codex" else {}))
+    agent.spend()
+    assert total(world) == 0.5
+    assert "cannot be read" in world.team.texts()[0]

@@ -78,12 +78,12 @@ def test_each_reply_gets_the_long_context_price_by_its_own_size(log, world):
 
 def test_an_unknown_model_logged_at_zero_gets_the_fallback_price_and_one_warning(log, world):
     for number in range(30):
-        append(log, reply(f"m{number}", world.now, 100_000, 0, "claude-opus-9", costUSD=0))
+        append(log, reply(f"m{number}", world.now, 100_000, 0, "mystery-9", costUSD=0))
         total(world)
-    append(log, reply("priced by the agent", world.now, 100_000, 0, "claude-opus-9", costUSD=0.5))
+    append(log, reply("priced by the agent", world.now, 100_000, 0, "mystery-9", costUSD=0.5))
     assert total(world) == 30.5
     (warning,) = world.team.texts()
-    assert "claude-opus-9, so as an estimate" in warning
+    assert "mystery-9, so as an estimate" in warning
 
 
 def test_the_project_is_the_folder_in_which_the_session_began(log, world):
@@ -91,3 +91,40 @@ def test_the_project_is_the_folder_in_which_the_session_began(log, world):
     append(log.with_name("s2.jsonl"), reply("c", world.now, cwd="/work/other"))
     watch(world, "claude-code", rules="r: {sources: logs, calls: 9, per: day, where: {project: /work/app}}")
     assert total(world) == 2
+
+
+@pytest.mark.parametrize("kind", ["compaction", "advisor_message", "a_kind_to_come"])
+def test_iterations_that_are_billed_beside_a_reply_count(log, world, kind):
+    own = {"type": "message", "input_tokens": 20_000, "output_tokens": 1000}
+    beside = {"type": kind, "model": "claude-sonnet-4-5", "input_tokens": 180_000, "output_tokens": 4000}
+    append(log, *[reply(f"m{n}", world.now, 20_000, usage={"iterations": [beside, own]}) for n in range(10)] * 2)
+    assert total(world) == 6.75
+
+
+@pytest.mark.parametrize("marked", [True, False], ids=["with requestRef", "without"])
+def test_a_relay_that_gives_every_reply_one_id_hides_none(log, world, marked):
+    lines = []
+    for n in range(100):
+        fields = {"requestId": None, "requestRef": f"ref{n}" if marked else None}
+        for parent, uuid in ((f"prompt{n}", f"first{n}"), (f"first{n}", f"second{n}")):
+            lines.append(reply("msg_1", world.now - 100 + n, 100_000, uuid=uuid, parentUuid=parent, **fields))
+    append(log, *lines[:101])
+    total(world)
+    world.restart()
+    append(log, *lines[101:])
+    append(log.with_name("fork.jsonl"), *lines)
+    assert total(world) == 31.5
+
+
+def test_a_reply_with_no_request_id_counts_once_although_tool_results_come_between_its_lines(log, world):
+    for n in range(3):
+        line = reply("msg_bdrk_1", world.now - 9 + n, requestId=None, uuid=f"call{n}", parentUuid=f"result{n}")
+        line["message"]["content"] = [{"type": "tool_use"}]
+        append(log, line, prompt(world.now - 9 + n))
+    assert total(world) == 0.06
+
+
+def test_a_usage_field_that_has_no_price_is_announced(log, world):
+    append(log, reply("a", world.now, usage={"video_seconds": 9}))
+    assert total(world) == 0.06
+    assert "usage.video_seconds is reported" in world.team.texts()[0]

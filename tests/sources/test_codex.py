@@ -183,3 +183,16 @@ def test_a_stall_in_an_orphans_replay_costs_one_step_and_not_the_rest(session, w
     for ago in (90, 85, 50, 40):
         child.step(world.now - ago)
     assert total(world) == 1.25
+
+
+def test_a_compaction_counts_once_and_warns_of_nothing(world):
+    session = Rollout(world.folder / "home", "s", world.now, kinds=("record", "event"))
+    watch(world, "codex")
+    session.step(world.now)
+    record = {"response_id": "resp_compaction", "model": "gpt-5.4-mini", "usage": usage(100_000)}
+    session.log(world.now, "token_usage_record", **record)
+    session.log(world.now, "compacted", latest_token_usage_record=record)
+    info = {"total_token_usage": session.total, "last_token_usage": usage(0) | {"total_tokens": 13_000}}
+    session.log(world.now, "event_msg", type="token_count", info=info)
+    session.step(world.now)
+    assert (total(world), world.team.alerts) == (0.575, [])

@@ -2,6 +2,7 @@ import json
 import os
 import random
 import shutil
+import time
 import tracemalloc
 
 import pytest
@@ -174,28 +175,53 @@ def test_a_file_that_is_trimmed_edited_or_rewritten_doubles_nothing(log):
     assert log.total() == 31
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_any_mix_of_writes_rotations_and_crashes_counts_each_line_once(log, world, seed):
-    dice, written, rotations = random.Random(seed), 0, 0
-    for _ in range(60):
-        action = dice.choice(["write", "write", "write", "poll", "crash", "rename", "copy"])
+def test_a_log_that_is_trimmed_and_later_copied_and_truncated_doubles_nothing(log):
+    lines = [log.line(1) for _ in range(40)]
+    log.write(*lines)
+    assert log.total() == 40
+    log.path.write_bytes(b"".join(lines[4:]))
+    assert log.total() == 40
+    shutil.copy(log.path, log.beside("usage.jsonl.1"))
+    os.truncate(log.path, 0)
+    assert log.total() == 40
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_sequence_of_file_operations_counts_each_line_once(log, world, seed):
+    dice, written, story = random.Random(seed), 0, []
+
+    def write():
+        nonlocal written
+        written += (usd := dice.randint(1, 99))
+        log.write(usd)
+
+    for step in range(50):
+        story.append(dice.choice(["write"] * 4 + ["poll", "restart", "rename", "copy", "copytruncate", "trim", "save"]))
+        action, old = story[-1], log.beside(f"usage.jsonl.{step}")
         if action == "write":
-            written += (usd := dice.randint(1, 99))
-            log.write(usd)
-        elif action == "poll":
-            assert log.total() == written
-        elif action == "crash":
+            write()
+            continue
+        if action == "restart":
             world.restart()
+            continue
+        # A file that comes and goes between two polls is beyond any reader.
+        assert log.total() == written, " ".join(story)
+        lines = log.path.read_bytes().splitlines(keepends=True)
+        if action == "poll" or not lines:
+            continue
+        if dice.random() < 0.5:
+            write()  # It has not been read when the operation comes.
+        kept = log.path.read_bytes().splitlines(keepends=True)[dice.randrange(len(lines)) :]
+        if action == "trim":
+            log.path.write_bytes(b"".join(kept))
+        elif action == "save":
+            log.write(*kept, path=log.beside("tmp"))
+            log.beside("tmp").rename(log.path)
         else:
-            # A file that comes and goes between two polls is beyond any reader.
-            assert log.total() == written
-            if log.path.stat().st_size:
-                written += 1
-                log.write(1)
-            rotations += 1
-            (shutil.copy if action == "copy" else os.rename)(log.path, log.beside(f"usage.jsonl.{rotations}"))
-            log.path.write_bytes(b"")
-    assert log.total() == written
+            (os.rename if action == "rename" else shutil.copy)(log.path, old)
+            if action != "copy":
+                log.path.write_bytes(b"")
+    assert log.total() == written, " ".join(story)
 
 
 @pytest.mark.parametrize(
@@ -294,11 +320,11 @@ def test_a_model_is_known_by_its_name_alone(plain, model, usd):
 
 def test_an_unknown_model_logged_at_zero_gets_the_fallback_price_and_one_warning(plain, world):
     for _ in range(30):
-        plain.write(plain.line(0, model="gpt-9", input_tokens=100_000, output_tokens=0))
+        plain.write(plain.line(0, model="mystery-9", input_tokens=100_000, output_tokens=0))
         plain.total()
     assert plain.total() == 30
     (warning,) = world.team.texts()
-    assert "gpt-9" in warning
+    assert "mystery-9" in warning
     assert "estimate" in warning
 
 
@@ -325,10 +351,97 @@ def test_counts_under_a_providers_own_names_are_not_lost_in_silence(plain, world
     assert "cache_read_input_tokens is not counted" in world.team.texts()[0]
 
 
-def test_a_key_logged_in_place_of_its_id_is_not_kept(plain, world):
-    plain.write(plain.line(10**6, key="sk-proj-" + "secret" * 9 + "Z9x1"))
+@pytest.mark.parametrize(
+    ("start", "shown"),
+    [
+        ("sk-proj-", "sk-...Z9x1"),
+        ("Bearer sk-", "sk-...Z9x1"),
+        ("Authorization: bearer ", "...Z9x1"),
+        ("AIza", "AIza...Z9x1"),
+        ("gsk_", "gsk_...Z9x1"),
+        ("xai-", "xai-...Z9x1"),
+    ],
+)
+def test_a_key_logged_in_place_of_its_id_is_not_kept(plain, world, start, shown):
+    plain.write(plain.line(10**6, key=start + "hunter2" * 5 + "Z9x1"))
     plain.total()
-    assert "Top key sk-...Z9x1" in world.team.texts()[0]
+    assert f"Top key {shown}" in world.team.texts()[0]
+    assert not any(b"hunter2" in file.read_bytes() for file in world.config.state_dir.iterdir() if file.is_file())
+
+
+@pytest.mark.parametrize("key", ["xai-research-team-production", "key_" + "a1" * 12, "Basic plan"])
+def test_a_keys_name_or_id_is_kept_whole(plain, world, key):
+    plain.write(plain.line(10**6, key=key))
+    plain.total()
+    assert f"Top key {key}" in world.team.texts()[0]
+
+
+def test_two_keys_that_end_alike_are_kept_apart(plain, world):
+    parts = LOG_PARTS.replace("PATH", "usage.jsonl")
+    world.configure("r: {sources: api, spend: 10, within: 1h, each: key}", parts, real=["api"])
+    first, second = (f"sk-{letter * 40}Z9x1" for letter in "ab")
+    plain.write(plain.line(6, key=first), plain.line(7, key=second))
+    assert (plain.total(), world.incidents()) == (7, [])
+    world.restart()
+    plain.write(plain.line(1, key=second), plain.line(3, key=f"Bearer {first}"))
+    assert (plain.total(), world.incidents()) == (9, [])
+
+
+@pytest.mark.parametrize("lines", [300, 6000], ids=["in one reading", "in several"])
+def test_the_first_read_of_a_log_whose_clock_runs_two_hours_ahead_warns_and_piles_nothing_up(plain, world, lines):
+    plain.write(*(plain.line(500 / lines, time=world.now + 3600 * (2 - 5 * n / lines)) for n in range(lines)[::-1]))
+    before = plain.total()
+    assert before == pytest.approx(100, abs=3)
+    assert "in the future" in world.team.texts()[0]
+    plain.write(plain.line(50, time=world.now + 7200))
+    assert plain.total() == pytest.approx(before + 50, abs=2)
+
+
+def test_a_writer_whose_clock_is_ahead_hides_no_live_line_of_another(plain, world):
+    plain.write(1)
+    plain.total()
+    plain.write(2, plain.line(4, time=world.now + 7200))
+    assert plain.total() == 7
+
+
+def test_live_lines_dated_hours_ago_with_no_zone_get_a_warning(plain, world):
+    plain.write(plain.line(500, time=time.strftime("%FT%T", time.localtime(world.now - 8 * 3600))))
+    assert plain.total() == 0
+    assert "new lines are dated 8h ago" in world.team.texts()[0]
+
+
+def test_old_lines_in_a_file_that_was_written_back_then_get_no_warning(plain, world):
+    plain.write(1)
+    plain.total()
+    plain.write(plain.line(2, time=world.now + 5))
+    os.utime(plain.path, (world.now + 5, world.now + 5))
+    world.restart(down_for=3000)
+    assert (plain.total(), world.team.alerts) == (3, [])
+
+
+def test_a_loop_of_links_under_a_glob_is_read_once(world):
+    log = Log(world, "**/*.jsonl")
+    (world.folder / "deep/er").mkdir(parents=True)
+    for name in "abc":
+        (world.folder / "deep" / name).symlink_to(world.folder)
+    log.write(1)
+    log.write(2, path=world.folder / "deep/er/more.jsonl")
+    assert log.total() == 3
+
+
+def test_a_line_with_a_trillion_tokens_is_skipped_and_the_rest_is_read(plain, world):
+    plain.write(1, plain.line(model="o1-pro", input_tokens=10**12, output_tokens=10**12), 2)
+    assert plain.total() == 3
+    assert "usage.jsonl:2: input_tokens is impossibly large" in world.team.texts()[0]
+
+
+@pytest.mark.parametrize("name", ["total_tokens", "audio_tokens", "thoughtsTokenCount", "iterations"])
+def test_counts_that_are_not_understood_are_announced_unless_the_cost_is_given(plain, world, name):
+    plain.write(plain.line(1, **{name: 2_000_000}))
+    assert (plain.total(), world.team.alerts) == (1, [])
+    plain.write(plain.line(model="pinned", input_tokens=10**6, max_tokens=9, **{name: 2_000_000}))
+    assert plain.total() == 4
+    assert f"usage.jsonl:2: {name} is " in world.team.texts()[0]
 
 
 def test_a_long_backlog_is_read_in_parts(plain):

@@ -7,6 +7,7 @@ copy of it, adds nothing. Bookmarks only save time.
 import json
 import os
 import pwd
+import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -18,8 +19,12 @@ from spend_watchdog.config.values import Duration, FilePath, Interval, Many
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Finding, Notice, Poll, Reading, Source
+from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
+from spend_watchdog.core.usage import Usage
 from spend_watchdog.providers.prices import Pricer
+from spend_watchdog.sources.clocks import LogClock, clock_of
+from spend_watchdog.sources.following import MOST_TOKENS
 from spend_watchdog.sources.junk import Junk
 from spend_watchdog.sources.lineage import digest
 from spend_watchdog.sources.log_tree import LogTree, Stamp, stamp_of
@@ -28,8 +33,10 @@ from spend_watchdog.sources.skimming import Bookmark, Marked
 _LOG = "log "
 _BYTES_PER_READING = 32 * 1024 * 1024
 _CALLS_PER_READING = 2000
+_ANY_USAGE = b'okens"'  # As in input_tokens and inputTokens.
+_COUNT_NAME = re.compile(r"(input|output|prompt|completion)_?tokens", re.IGNORECASE)
 
-State = dict[str, Any]  # What a log's earlier lines mean for its later ones. Flat JSON, and never its text.
+State = dict[str, Any]  # What a log's earlier lines mean for its later ones. JSON, and never its text.
 
 
 class AgentSettings(SourceSettings):
@@ -59,33 +66,50 @@ class Call(NamedTuple):
     id: str
     time: float
     project: str | None
-    model: str | None
-    counts: Mapping[str, int]
-    variant: tuple[tuple[str, str], ...] = ()
-    logged_usd: int = 0  # The agent's own figure, for a model whose price is unknown.
+    usage: tuple[Usage, ...]  # The first names the model.
+    stated: int | None = None  # The biller's own figure.
+    logged: int = 0  # The agent's own figure, for a model whose price is unknown.
+    notices: tuple[Notice, ...] = ()
+    span: float = 0  # Seconds before `time` over which it is spread, if its moment is not known.
 
     @property
     def tokens(self) -> int:
-        return self.counts["input_tokens"] + self.counts["output_tokens"]
+        return sum(part.tokens for part in self.usage)
+
+    def add_to(self, calls: dict[str, "Call"]) -> None:
+        """Of the lines that report one call, the first gives its time and the largest its counts."""
+        if known := calls.get(self.id):
+            if self.tokens > known.tokens:
+                calls[self.id] = self._replace(time=known.time)
+        elif self.notices or any(count for part in self.usage for count in part.counts.values()):
+            calls[self.id] = self
 
 
 class AgentLogs(Source):
     agent: ClassVar[str]
     folders: ClassVar[tuple[str, ...]]  # Under the agent's home. The first is the main one.
     keepsakes: ClassVar[tuple[str, ...]]  # Files that show a folder to be its home before it has any logs.
-    markers: ClassVar[tuple[bytes, ...]]  # A line with none of these is not parsed.
+    markers: ClassVar[tuple[bytes, ...]]  # A line with none of these is not parsed, unless it has a token count.
+    understood: ClassVar[frozenset[str]]  # Types of line, and fields, whose counts `calls` reads or can skip.
+    endings: ClassVar[tuple[str, ...]] = (".jsonl",)
 
     def __init__(self, settings: AgentSettings, pricer: Pricer) -> None:
         self._homes = [str(home) for home in settings.homes()]
         self._any_will_do = not settings.path
         self._pricer = pricer
-        self.tree = LogTree([os.path.join(home, folder) for home in self._homes for folder in self.folders])
+        self.tree = LogTree(
+            [os.path.join(home, folder) for home in self._homes for folder in self.folders], self.endings
+        )
         self._pending: set[str] = set()  # A log leaves only once the memo shows that it has been read.
         self._since = float("inf")
 
     @abstractmethod
     def calls(self, record: dict[str, Any], state: State, poll: Poll) -> list[Call]:
         """Those that one line reports. Raise `ValueError` if it should report one and cannot."""
+
+    def closing_calls(self, path: str, state: State) -> list[Call]:
+        """Those that no single line reports. It is asked whenever a log has been read to its end."""
+        return []
 
     def read(self, poll: Poll) -> Reading:
         reading = Reading(keep_largest=True, memo={"begun": True})
@@ -141,47 +165,57 @@ class AgentLogs(Source):
                 mark, state = Bookmark(), {}
             began, seen = mark.offset, [stamp.size, stamp.written]
             calls: dict[str, Call] = {}
-            for lines in mark.skim(file, self.markers):
+            for lines in mark.skim(file, (*self.markers, _ANY_USAGE)):
                 for line in lines:
-                    for call in self._calls_in(path, line, state, poll, junk):
-                        if call.tokens > (calls[call.id].tokens if call.id in calls else 0):
-                            calls[call.id] = call._replace(time=calls[call.id].time) if call.id in calls else call
+                    for call in self._calls_in(path, line, state, poll, reading, junk):
+                        call.add_to(calls)
                 full = mark.offset - began >= room or len(reading.charges) + len(calls) >= _CALLS_PER_READING
                 if full and began < mark.offset < stamp.size:
                     seen, reading.more = [], True
                     break
-        reading.charges += [self._charge(call, poll, reading) for call in calls.values()]
+        if seen:
+            calls.update((call.id, call) for call in self.closing_calls(path, state) if call.tokens <= MOST_TOKENS)
+        clock = clock_of(path, time_of, poll.now, backlog=poll.continued or not began)
+        if clock.is_ahead:
+            text = f"{path}: its times are in the future, so calls are dated by when it was written. Check the clocks"
+            reading.notices.append(Notice("future", text))
+        reading.charges += [self._charge(call, clock, reading) for call in calls.values()]
         place = [mark.offset, mark.tail, mark.skipping]
         reading.memo[_LOG + stamp.inode] = {"mark": place, "seen": seen, "state": state}
         return mark.offset - began
 
-    def _calls_in(self, path: str, line: Marked, state: State, poll: Poll, junk: Junk) -> list[Call]:
+    def _calls_in(self, path: str, line: Marked, state: State, poll: Poll, reading: Reading, junk: Junk) -> list[Call]:
         try:
-            if calls := self.calls(parse(line), state if line.finished else dict(state), poll):
-                junk.good()
-            return calls
+            record = parse(line)
+            calls = self.calls(record, state if line.finished else dict(state), poll)
+            if any(call.tokens > MOST_TOKENS for call in calls):
+                raise ValueError("impossibly large")
         except (ValueError, OverflowError):
             if line.finished:
                 # The error itself may quote a prompt.
                 text = f"{path}: the line at byte {line.offset:,} may report usage but cannot be read, and was skipped"
                 junk.bad(Notice("bad lines", text))
             return []
+        if calls:
+            junk.good()
+        elif shows_usage(record, self.understood):
+            kind = safe(text_at(record, "type") or "unnamed", 40)
+            text = f"{path}: a line of type {kind} shows usage that is not counted, so the total may be too low"
+            reading.notices.append(Notice(f"usage line {kind}", text))
+        return calls
 
-    def _charge(self, call: Call, poll: Poll, reading: Reading) -> Charge:
-        time = min(call.time, poll.now)
-        usd, guess = self._pricer.price(call.model, call.counts, time, variant=call.variant)
-        if guess and call.logged_usd:
-            usd, guess = call.logged_usd, None
-        elif guess:
-            reading.notices.append(guess)
-        id, tags = digest(call.id.encode(errors="replace")), labels(project=call.project, model=call.model)
-        return Charge(id, time, time, usd, call.tokens, 1, tags, estimated=guess is not None)
+    def _charge(self, call: Call, clock: LogClock, reading: Reading) -> Charge:
+        end = clock.corrected(call.time)
+        cost = self._pricer.cost(call.usage, end, stated=call.stated, logged=call.logged)
+        reading.notices += (*cost.guesses, *call.notices)
+        id, tags = digest(call.id.encode(errors="replace")), labels(project=call.project, model=call.usage[0].model)
+        return Charge(id, max(0, end - call.span), end, cost.usd, call.tokens, 1, tags, bool(cost.guesses), cost.usage)
 
     def _report(self, unreadable: dict[str, OSError], poll: Poll, reading: Reading) -> None:
         """Part of the logs is a part of the spend. The latest, or a folder, can hide the spend that matters."""
         logs = self.tree.logs
         latest = max(logs, key=lambda path: logs[path].written, default=None)
-        vital = [path for path in unreadable if path == latest or not path.endswith(".jsonl")]
+        vital = [path for path in unreadable if path == latest or not path.endswith(self.endings)]
         path = min(vital or unreadable)
         failure = _denied(path, unreadable[path])
         reading.error, reading.sound = str(failure), bool(latest and not vital)
@@ -224,6 +258,20 @@ def text_at(value: object, *path: str) -> str | None:
     for step in path:
         value = value.get(step) if isinstance(value, dict) else None
     return value[:200] if isinstance(value, str) and value else None
+
+
+def shows_usage(record: dict[str, Any], understood: frozenset[str]) -> bool:
+    """Whether a record has a count of tokens outside the `understood` types of line and fields."""
+    pending: list[object] = [] if text_at(record, "type") in understood else [record]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, list):
+            pending += value
+        elif isinstance(value, dict):
+            if any(isinstance(item, int) and item and _COUNT_NAME.fullmatch(name) for name, item in value.items()):
+                return True
+            pending += (item for name, item in value.items() if name not in understood)
+    return False
 
 
 def _knows_logs(memo: Mapping[str, Any]) -> bool:

@@ -1,8 +1,4 @@
-"""`type: claude-code`: the transcripts that Claude Code keeps.
-
-One reply is logged as many lines, and again in every fork, side conversation and resumed session.
-All of them carry its message id, and the largest counts.
-"""
+"""`type: claude-code`: the transcripts that Claude Code keeps."""
 
 import os
 from pathlib import Path
@@ -10,13 +6,10 @@ from typing import Any
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Poll, Source
-from spend_watchdog.core.units import DOLLAR
 from spend_watchdog.providers.prices import Pricer
-from spend_watchdog.sources.agent_logs import AgentLogs, AgentSettings, Call, State, text_at, time_of
-from spend_watchdog.sources.anthropic_usage import Usage
-from spend_watchdog.sources.counts import Count, Needed
-
-_DEAREST_REPLY = 10_000
+from spend_watchdog.sources.agent_logs import AgentLogs, AgentSettings, Call, State, text_at
+from spend_watchdog.sources.claude_replies import calls_in
+from spend_watchdog.sources.claude_totals import CALL_MARKERS, MARKER, total_in, unlogged_calls
 
 
 class ClaudeCodeSettings(AgentSettings):
@@ -31,39 +24,22 @@ class ClaudeCodeSettings(AgentSettings):
         return ClaudeCode(self, Pricer(config))
 
 
-class _Iteration(Usage):
-    input_tokens: Count = 0
-    type: str | None = None
-    model: str | None = None
-
-
-class _Usage(Usage):
-    input_tokens: Needed
-    iterations: list[_Iteration] | None = None
-
-
 class ClaudeCode(AgentLogs):
     agent = "Claude Code"
     folders = ("projects",)
     keepsakes = ("settings.json", ".credentials.json", ".claude.json", "history.jsonl", "statsig")
-    markers = (b'"usage"',)
+    endings = (".jsonl", ".jsonl.record")
+    markers = (*CALL_MARKERS, MARKER)
+    # A tool's result and a progress report repeat a sub-agent's usage, but that has its own transcript.
+    understood = frozenset({"message", "toolUseResult", "cost-state"})
 
     def calls(self, record: dict[str, Any], state: State, poll: Poll) -> list[Call]:
-        # A tool's result can hold a sub-agent's usage too, but that has its own transcript.
-        message = record.get("message")
-        if not isinstance(message, dict) or message.get("usage") is None:
+        if record.get("type") == "cost-state":
+            total_in(record)  # Only so that a bad one is reported.
+            state["totals of"] = text_at(record, "sessionId")
             return []
-        if (model := text_at(message, "model")) == "<synthetic>":
-            return []
-        usage, time = _Usage.model_validate(message["usage"]), time_of(record)
-        counts = usage.counts(usage.input_tokens)
-        id = text_at(message, "id") or text_at(record, "requestId") or text_at(record, "uuid") or f"{time} {counts}"
-        # The first folder of the session, since the agent moves about as it works.
-        project = state["project"] = state.get("project") or text_at(record, "cwd")
-        cost = record.get("costUSD")
-        logged = round(cost * DOLLAR) if isinstance(cost, float | int) and 0 < cost < _DEAREST_REPLY else 0
-        calls = [Call(id, time, project, model, counts, usage.variant, logged)]
-        for index, part in enumerate(usage.iterations or ()):
-            if part.type == "advisor_message":  # The other kinds are in the reply's own counts.
-                calls.append(Call(f"{id} advisor {index}", time, project, part.model, part.counts(part.input_tokens)))
-        return calls
+        return calls_in(record, state)
+
+    def closing_calls(self, path: str, state: State) -> list[Call]:
+        session = state.pop("totals of", None)
+        return unlogged_calls(path, session, self.tree) if session and session.replace("-", "").isalnum() else []

@@ -8,11 +8,13 @@ from typing import Any
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Poll, Source
 from spend_watchdog.providers.prices import Pricer
+from spend_watchdog.providers.usage import openai
+from spend_watchdog.providers.usage.fields import tier
+from spend_watchdog.providers.usage.report import Report
 from spend_watchdog.sources.agent_logs import AgentLogs, AgentSettings, Call, State, text_at, time_of
 from spend_watchdog.sources.codex_replays import Replays
 from spend_watchdog.sources.codex_steps import MARKER, Step, Tokens, step_in
 
-_UNITS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 _UNNAMED = "unnamed"
 
 
@@ -31,6 +33,7 @@ class Codex(AgentLogs):
     folders = ("sessions", "archived_sessions")
     keepsakes = ("config.toml", "auth.json", "history.jsonl", "version.json")
     markers = (MARKER, b'"turn_context"', b'"session_meta"', b'"thread_settings_applied"')
+    understood = frozenset({"token_usage_record", "latest_token_usage_record", "total_token_usage", "last_token_usage"})
 
     def __init__(self, settings: AgentSettings, pricer: Pricer) -> None:
         super().__init__(settings, pricer)
@@ -48,10 +51,17 @@ class Codex(AgentLogs):
             # Siblings can reach equal totals honestly, so a step is known by its session too.
             session = state["session"] = state.get("session") or str(step.time)
             id = f"{state.get('shared with') or session} {state.get('restarts', 0)} {id}"
-        counts = dict(zip(_UNITS, used, strict=True))
-        counts["input_tokens"] = max(used[0], used[1] + used[2])
-        variant = (("service_tier", state.get("tier") or "default"),)
-        return [Call(id, step.time, state.get("project"), state.get("model"), counts, variant)]
+        report = step.report or _report_of(used)
+        own, *others = report.parts
+        model = text_at(record, "payload", "model") or state.get("model")
+        own = own._replace(model=model, variant=own.variant or tier(state.get("tier") or "default"))
+        return [Call(id, step.time, state.get("project"), (own, *others), report.stated, notices=report.notices)]
+
+
+def _report_of(used: Tokens) -> Report:
+    """For a step that is known only by the growth of the session's total."""
+    names = ("input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens")
+    return openai.read({"usage": dict(zip(names, used, strict=True))})
 
 
 def _note_context(record: dict[str, Any], state: State) -> None:

@@ -2,21 +2,16 @@
 
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
-
+from spend_watchdog.providers.usage import openai
+from spend_watchdog.providers.usage.fields import as_object, counts_in
+from spend_watchdog.providers.usage.report import Report
 from spend_watchdog.sources.agent_logs import text_at, time_of
-from spend_watchdog.sources.counts import Count, Needed
 
 MARKER = b'"token_'
 
-Tokens = list[int]  # Input, the parts of it that were read from and written to the cache, and output.
+_UNITS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 
-
-class _Usage(BaseModel):
-    input_tokens: Needed
-    cached_input_tokens: Count = 0
-    cache_write_input_tokens: Count = 0
-    output_tokens: Count = 0  # Reasoning included.
+Tokens = list[int]  # By `_UNITS`, just as they are logged. Stored charge ids are made of them.
 
 
 class Step(NamedTuple):
@@ -25,22 +20,31 @@ class Step(NamedTuple):
     used: Tokens | None
     total: Tokens | None = None  # The session's so far.
     is_record: bool = False
+    report: Report | None = None  # All that the line says about `used`.
 
 
 def step_in(record: dict[str, Any]) -> Step | None:
-    payload = record.get("payload")
-    if not isinstance(payload, dict):
-        return None
-    if record.get("type") == "token_usage_record" and (used := _tokens(payload.get("usage"))):
+    payload = as_object(record.get("payload"))
+    if record.get("type") == "token_usage_record":
+        if (used := _tokens(payload.get("usage"))) is None:
+            raise ValueError("no usage")
         time = time_of(record)
-        return Step(text_at(payload, "response_id") or f"{time} {used}", time, used, is_record=True)
+        mark = text_at(payload, "response_id") or f"{time} {used}"
+        return Step(mark, time, used, is_record=True, report=openai.read(payload))
     if payload.get("type") == "token_count" and isinstance(info := payload.get("info"), dict):
-        total, used = _tokens(info.get("total_token_usage")), _tokens(info.get("last_token_usage"))
+        last = info.get("last_token_usage")
+        total, used = _tokens(info.get("total_token_usage")), _tokens(last)
         if total or used:
             time = time_of(record)
-            return Step(str(total or (time, used)), time, used, total)
+            report = openai.read({"usage": last}) if used else None
+            return Step(str(total or (time, used)), time, used, total, report=report)
     return None
 
 
 def _tokens(value: object) -> Tokens | None:
-    return None if value is None else [count or 0 for count in vars(_Usage.model_validate(value)).values()]
+    if value is None:
+        return None
+    if as_object(value).get("input_tokens") is None:
+        raise ValueError("no input count")
+    found = counts_in(value, openai.USAGE, "usage", [])
+    return [found.get(unit, 0) for unit in _UNITS]

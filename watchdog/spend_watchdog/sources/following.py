@@ -113,8 +113,8 @@ class Follower:
                 self._lineage.keep(key, place)
 
     def _rest_from_copy(self, place: Place) -> Iterator[Line]:
-        """Copy-and-truncate leaves the lines written since the last poll in the copy alone."""
-        for key, (path, _) in self._beside(place.path).items():
+        """Copy-and-truncate leaves the lines written since the last poll in the copy alone: the longest one."""
+        for key, (path, _) in sorted(self._beside(place.path).items(), key=lambda file: -file[1][1].st_size):
             if path != place.path and key not in self._poll.memo and is_named_after(path, place.origin):
                 with suppress(OSError), open(path, "rb", buffering=_CHUNK) as file:
                     if place.offset and head_of(file) == place.head and place.continues_in(file):

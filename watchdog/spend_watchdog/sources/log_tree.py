@@ -25,7 +25,8 @@ class Stamp(NamedTuple):
 class LogTree:
     """A picture of the disk, and no record of progress: it can be dropped at any time."""
 
-    def __init__(self, roots: list[str]) -> None:
+    def __init__(self, roots: list[str], endings: tuple[str, ...]) -> None:
+        self.endings = endings  # Of the names of logs.
         self.logs: dict[str, Stamp] = {}
         self.unreadable: dict[str, OSError] = {}
         self._roots = roots
@@ -70,7 +71,7 @@ class LogTree:
             stamp = stamp_of(info)
             if stat.S_ISDIR(info.st_mode):
                 return self._list(path, stamp)
-            if stat.S_ISREG(info.st_mode) and path.endswith(".jsonl"):
+            if stat.S_ISREG(info.st_mode) and path.endswith(self.endings):
                 if self.logs.get(path) != stamp:
                     self.logs[path] = stamp
                     changed.add(path)
@@ -94,7 +95,7 @@ class LogTree:
             return []  # A link to a folder that is known already, perhaps one above it.
         self._kernel.watch(path)  # Before listing, so that nothing can fall between the two.
         with os.scandir(path) as entries:
-            inside = [entry.path for entry in entries if entry.name.endswith(".jsonl") or entry.is_dir()]
+            inside = [entry.path for entry in entries if entry.name.endswith(self.endings) or entry.is_dir()]
         self._folders[path], self._by_inode[stamp.inode] = stamp, path
         (self._unsettled.add if abs(time.time() - stamp.written) < _CLOCK_GRAIN else self._unsettled.discard)(path)
         return [path for path in inside if path not in self.logs and path not in self._folders]
