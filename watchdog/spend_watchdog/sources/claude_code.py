@@ -9,7 +9,7 @@ from spend_watchdog.core.ports import Poll, Source
 from spend_watchdog.providers.prices import Pricer
 from spend_watchdog.sources.agent_logs import AgentLogs, AgentSettings, Call, State, text_at
 from spend_watchdog.sources.claude_replies import calls_in
-from spend_watchdog.sources.claude_totals import CALL_MARKERS, MARKER, total_in, unlogged_calls
+from spend_watchdog.sources.claude_totals import CALL_MARKERS, MARKER, SessionTotals, total_in
 
 
 class ClaudeCodeSettings(AgentSettings):
@@ -33,6 +33,10 @@ class ClaudeCode(AgentLogs):
     # A tool's result and a progress report repeat a sub-agent's usage, but that has its own transcript.
     understood = frozenset({"message", "toolUseResult", "cost-state"})
 
+    def __init__(self, settings: AgentSettings, pricer: Pricer) -> None:
+        super().__init__(settings, pricer)
+        self._totals = SessionTotals(self.tree)
+
     def calls(self, record: dict[str, Any], state: State, poll: Poll) -> list[Call]:
         if record.get("type") == "cost-state":
             total_in(record)  # Only so that a bad one is reported.
@@ -42,4 +46,4 @@ class ClaudeCode(AgentLogs):
 
     def closing_calls(self, path: str, state: State) -> list[Call]:
         session = state.pop("totals of", None)
-        return unlogged_calls(path, session, self.tree) if session and session.replace("-", "").isalnum() else []
+        return self._totals.unlogged_calls(path, session) if session and session.replace("-", "").isalnum() else []

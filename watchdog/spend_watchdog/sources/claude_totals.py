@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from spend_watchdog.core.usage import Usage
@@ -35,29 +34,58 @@ class _Total:
     until: float = math.inf  # Just before the session went on after it.
 
 
-def unlogged_calls(path: str, session: str, tree: LogTree) -> list[Call]:
-    """For each total in a log, a call for each model that used more than the session's logs show."""
-    totals, own, copied = _read_session(path, session, tree)
-    found: list[Call] = []
-    accounted: dict[float, Counts] = {}  # By start: what a fork inherited, and what earlier totals gave.
-    since = 0.0
-    for total in totals:
-        if total.started not in accounted:
-            accounted[total.started] = _inherited(total, path, tree)
-            if not accounted[total.started] and any(call.time >= total.started for call in copied):
-                # A fork whose parent left no total. Its own share cannot be told before its next one.
-                accounted[total.started] = total.counts - _sum(_covered_by(total, own))
-        logged = _covered_by(total, own)
-        rest = _beyond(total.counts, _sum(logged) + accounted[total.started])
-        accounted[total.started] += rest
-        # When they were made is not known, so they are spread over the run and not piled up at its end.
-        times = [call.time for call in logged if call.time >= since] or [max(since, total.started)]
-        project = next((call.project for call in (*copied, *own)), None)
-        for model in {model for model, _ in rest}:
-            id = f"unlogged {total.started} {total.counts.total()} {model}"
-            found.append(Call(id, max(times), project, (_usage(model, rest),), span=max(times) - min(times)))
-        since = total.until
-    return found
+class SessionTotals:
+    def __init__(self, tree: LogTree) -> None:
+        self._tree = tree
+        self._cache: dict[str, tuple[Stamp, list[_Total]]] = {}  # By path. One folder may hold thousands of logs.
+
+    def unlogged_calls(self, path: str, session: str) -> list[Call]:
+        """For each total in a log, a call for each model that used more than the session's logs show."""
+        totals, own, copied = _read_session(path, session, self._tree)
+        found: list[Call] = []
+        accounted: dict[float, Counts] = {}  # By start: what a fork inherited, and what earlier totals gave.
+        since = 0.0
+        for total in totals:
+            logged = _covered_by(total, own)
+            if total.started not in accounted:
+                rest = _beyond(total.counts, _sum(logged))
+                accounted[total.started] = self._inherited(total, path) if rest else Counter()
+                if not accounted[total.started] and any(call.time >= total.started for call in copied):
+                    # A fork whose parent left no total. Its own share cannot be told before its next one.
+                    accounted[total.started] = total.counts - _sum(logged)
+            rest = _beyond(total.counts, _sum(logged) + accounted[total.started])
+            accounted[total.started] += rest
+            # When they were made is not known, so they are spread over the run and not piled up at its end.
+            times = [call.time for call in logged if call.time >= since] or [max(since, total.started)]
+            project = next((call.project for call in (*copied, *own)), None)
+            for model in {model for model, _ in rest}:
+                id = f"unlogged {total.started} {total.counts.total()} {model}"
+                found.append(Call(id, max(times), project, (_usage(model, rest),), span=max(times) - min(times)))
+            since = total.until
+        return found
+
+    def _inherited(self, total: _Total, path: str) -> Counts:
+        """At least what a fork began with: the largest earlier total of the same count in the logs beside it."""
+        most: Counts = Counter()
+        folder, logs = os.path.dirname(path) + os.sep, self._tree.logs
+        if len(self._cache) > len(logs):
+            self._cache.clear()
+        for log, stamp in logs.items():
+            if stamp.written >= total.started and log.startswith(folder) and os.sep not in log[len(folder) :]:
+                for other in self._totals_in(log, stamp) if log != path else ():
+                    if other.started == total.started and other.counts < total.counts:
+                        most |= other.counts
+        return most
+
+    def _totals_in(self, path: str, stamp: Stamp) -> list[_Total]:
+        if path not in self._cache or self._cache[path][0] != stamp:
+            totals = []
+            with suppress(OSError):
+                for line in _lines(path, (MARKER,)):
+                    with suppress(ValueError, OverflowError):
+                        totals.append(total_in(parse(line)))
+            self._cache[path] = stamp, totals
+        return self._cache[path][1]
 
 
 def _covered_by(total: _Total, calls: Sequence[Call]) -> list[Call]:
@@ -69,7 +97,8 @@ def _read_session(path: str, session: str, tree: LogTree) -> tuple[list[_Total],
     folder = os.path.join(os.path.dirname(path), session)
     # The tree may have yet to notice a new log, and the folder may be under another project.
     others = {os.path.join(inner, name) for inner, _, names in os.walk(folder) for name in names}
-    others.update(log for log in tree.logs if f"{os.sep}{session}{os.sep}" in log)
+    inside = f"{os.sep}{session}{os.sep}"
+    others.update(log for log in tree.logs if inside in log)
     totals: list[_Total] = []
     own: dict[str, Call] = {}
     copied: dict[str, Call] = {}
@@ -95,28 +124,6 @@ def _read_session(path: str, session: str, tree: LogTree) -> tuple[list[_Total],
                 for call in calls_in(record, state):
                     call.add_to(copied if is_copy else own)
     return totals, list(own.values()), list(copied.values())
-
-
-def _inherited(total: _Total, path: str, tree: LogTree) -> Counts:
-    """At least what a fork began with: the largest earlier total of the same count in any other log."""
-    most: Counts = Counter()
-    for log, stamp in tree.logs.items():
-        if stamp.written >= total.started and log != path and os.path.dirname(log) == os.path.dirname(path):
-            with suppress(OSError):
-                for other in _totals_in(log, stamp):
-                    if other.started == total.started and other.counts < total.counts:
-                        most |= other.counts
-    return most
-
-
-@lru_cache(maxsize=1024)
-def _totals_in(path: str, stamp: Stamp) -> list[_Total]:
-    """`stamp` is there so that a log that has changed is read again."""
-    totals = []
-    for line in _lines(path, (MARKER,)):
-        with suppress(ValueError, OverflowError):
-            totals.append(total_in(parse(line)))
-    return totals
 
 
 def _lines(path: str, markers: Sequence[bytes]) -> Iterator[Marked]:
