@@ -4,7 +4,9 @@ import random
 
 import pytest
 
-from spend_watchdog.gateway.calls import Call, Ticket, Usage
+from spend_watchdog.core.ports import Reading
+from spend_watchdog.core.usage import Usage
+from spend_watchdog.gateway.calls import Call, Settlement, Ticket
 from spend_watchdog.sources.gateway import Gateway
 from tests.support.world import PARTS
 
@@ -25,13 +27,13 @@ class Sent:
         assert self.state == "waiting"
         self.state, self.why = "refused" if refusal else "flying", refusal
 
-    def end(self, input=80_000, output=1_500, **fields):
+    def end(self, input=80_000, output=1_500, model=None, **fields):
         assert self.state == "flying", self.why
-        self.settle(Usage({"input_tokens": input, "output_tokens": output}, **fields))
+        self.settle(Settlement((Usage(model, {"input_tokens": input, "output_tokens": output}),), **fields))
 
-    def settle(self, usage):
+    def settle(self, settlement):
         self.state = "ended"
-        self.world.engine.admission.settle(self.ticket, usage)
+        self.world.engine.admission.settle(self.ticket, settlement)
         self.world.run(0)
 
 
@@ -80,7 +82,7 @@ def test_one_dear_call_does_not_inflate_estimates_for_ever(world, gateway):
     Sent(world, size=100).end(output=0)
     for _ in range(20):
         before = world.rule()[1]
-        Sent(world, size=100).settle(Usage({"output_tokens": 100}, reported=False))
+        Sent(world, size=100).settle(Settlement((Usage(None, {"output_tokens": 100}),), reported=False))
     assert world.rule()[1] - before == pytest.approx(0.004)
 
 
@@ -240,6 +242,22 @@ def test_a_call_in_flight_at_a_crash_is_charged_its_reservation_once(world, gate
     for _ in range(2):
         world.restart()
         assert world.rule() == ("ok", 2.535)
+
+
+def test_what_the_first_release_remembered_of_calls_and_models_is_read(world, gateway):
+    gateway("cap: {sources: gw, spend: $50, per: day}")
+    memo = {
+        "call 0123456789abcdef": [world.runtime.now(), 845_000, 81_500, {"model": "my-deployment"}],
+        "model my-deployment": {"priced_as": "gpt-4-turbo", "calls": [[20, 80_000, 1_500]]},
+    }
+    world.engine.readers["gw"].take(Reading(memo=memo), world.runtime.now())
+    world.store.save()
+    world.restart()
+    assert world.rule() == ("ok", 0.845)
+    call = Sent(world, "my-deployment", size=20, key="a")
+    assert world.engine.admission.budget(Call("gw"))["rules"]["cap"]["reserved"] == 0.845
+    call.end()
+    assert world.rule() == ("ok", 1.69)
 
 
 def test_a_crash_does_not_turn_a_large_max_tokens_into_a_trip(world, gateway):

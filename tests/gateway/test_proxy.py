@@ -364,7 +364,7 @@ def test_budget_tells_an_agent_what_is_left(start, provider):
     gateway.chat()
     figures = {"measure": "spend", "limit": 50, "value": 0.845, "reserved": 0, "remaining": 49.155}
     assert gateway.http.get("/budget").json() == gateway.http.get("/v1/budget").json() == {"rules": {"cap": figures}}
-    assert gateway.http.get("/budget", headers={"x-api-key": "another"}).json()["rules"]["cap"]["remaining"] == 50
+    assert gateway.http.get("/budget", headers={"Authorization": "Bearer b"}).json()["rules"]["cap"]["remaining"] == 50
     assert len(provider.requests) == 1
 
 

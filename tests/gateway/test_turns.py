@@ -64,6 +64,11 @@ def test_saying_continue_to_a_model_that_writes_on_is_progress():
     assert distinct(lambda n: said(f"Chapter {n}", "Continue.")) == 6
 
 
+def test_a_conversation_that_grows_only_by_the_models_own_words_repeats_when_they_do():
+    assert distinct(lambda n: said("Nothing to add.")) == 1
+    assert distinct(lambda n: said(f"Chapter {n}")) == 6
+
+
 def test_one_question_about_many_documents_is_no_repeat():
     question = {"role": "user", "content": "Summarise it."}
     requests = [{"messages": [{"role": "system", "content": f"Document {n}"}, question]} for n in range(3)]

@@ -8,8 +8,10 @@ from threading import Thread
 import anthropic
 import httpx2
 import openai
+from aiohttp import web
 
 from benchmarks.litellm_proxy import free_port
+from benchmarks.provider import sse
 from spend_watchdog.config.load import load
 from spend_watchdog.daemon.engine import Engine
 from spend_watchdog.daemon.live import LiveRuntime
@@ -19,6 +21,17 @@ from tests.support.host import eventually
 
 KEY = "sk-dummy-key-of-the-agent"
 HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def says(reply, headers=None):
+    """A script for the provider, which answers every call with this object, or streams this list of events."""
+
+    async def script(request):
+        if isinstance(reply, list):
+            return web.Response(body=b"".join(map(sse, reply)), content_type="text/event-stream", headers=headers)
+        return web.json_response(reply, headers=headers)
+
+    return script
 
 
 class Running:

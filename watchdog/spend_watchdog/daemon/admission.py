@@ -19,11 +19,12 @@ from spend_watchdog.core.units import as_number
 from spend_watchdog.daemon.context import Context
 from spend_watchdog.daemon.judge import Judge
 from spend_watchdog.daemon.readers import Reader
-from spend_watchdog.gateway.calls import Call, Gate, Ticket, Usage
-from spend_watchdog.gateway.costs import Cost, Costs, Habit
+from spend_watchdog.gateway.calls import Call, Gate, Settlement, Ticket
+from spend_watchdog.gateway.costs import Costs, Estimate
+from spend_watchdog.gateway.history import ModelHistory
 from spend_watchdog.providers.prices import Pricer
 
-_IN_FLIGHT, _HABIT = "call ", "model "  # Keys of the memo start with these.
+_IN_FLIGHT, _HISTORY = "call ", "model "  # Keys of the memo start with these.
 _RIGHT_OF_WAY = 0.25  # For this long after a trip, calls stand still and leave the processor to the stop.
 _SYNC_EVERY = 1
 
@@ -38,7 +39,7 @@ class _Pot(NamedTuple):
 
 class _Flight(NamedTuple):
     id: str
-    ceiling: Cost
+    ceiling: Estimate
     pots: list[_Pot]
 
 
@@ -47,7 +48,7 @@ class Admission:
         self._context = context
         self._readers = readers
         self._judge = judge
-        self._costs = Costs(Pricer(context.config))
+        self._costs = Costs(Pricer(context.config), context.config.prices)
         self._gates = {name: reader.source for name, reader in readers.items() if isinstance(reader.source, Gate)}
         self._waiting: dict[Ticket, list[_Pot]] = {}  # In the order of arrival.
         self._flights: dict[Ticket, _Flight] = {}
@@ -77,21 +78,25 @@ class Admission:
         self.asked = True
         self._waiting[ticket] = list(self._pots(ticket.call))
 
-    def settle(self, ticket: Ticket, usage: Usage | None) -> None:
+    def settle(self, ticket: Ticket, settlement: Settlement | None) -> None:
         self._waiting.pop(ticket, None)
         if (flight := self._flights.pop(ticket, None)) is None:
             return
         self._reserved -= self._claims(flight)
         call, now = ticket.call, self._context.runtime.now()
         reading = Reading(memo={_IN_FLIGHT + flight.id: None})
-        if usage:
-            cost, reading.memo[_HABIT + call.model] = self._costs.final(call, usage, self._habit(call), now)
-            id = flight.id + TURN + call.turn if call.turn and usage.answered else flight.id
-            estimated = bool(cost.guess) or not usage.reported
-            reading.charges = [Charge(id, now, now, cost.usd, cost.tokens, 1, call.labels, estimated)]
-            reading.notices = [cost.guess] if cost.guess else []
+        if settlement is None:
+            self._file(call.source, reading)
+            return
+        cost, tokens, notices, history = self._costs.bill(call, settlement, self._history(call), now)
+        id = flight.id + TURN + call.turn if call.turn and settlement.answered else flight.id
+        estimated = bool(cost.guesses) or not settlement.reported
+        reading.charges = [Charge(id, now, now, cost.usd, tokens, 1, call.labels, estimated, cost.usage)]
+        reading.notices = list(notices)
+        if history.calls:
+            reading.memo[_HISTORY + call.model] = history.as_memo()
         self._file(call.source, reading)
-        if usage and cost.tokens > flight.ceiling.tokens:
+        if Estimate(cost.usd, tokens).exceeds(flight.ceiling):
             self._forecast_again(call, now)
 
     def warn(self, source: str, notice: Notice) -> None:
@@ -130,8 +135,8 @@ class Admission:
 
     def _try(self, ticket: Ticket, pots: list[_Pot]) -> bool:
         """Admit the call or refuse it. False if it has to wait for others to settle."""
-        call, now, habit = ticket.call, self._context.runtime.now(), self._habit(ticket.call)
-        forecast = self._costs.forecast(call, habit, now)
+        call, now, history = ticket.call, self._context.runtime.now(), self._history(ticket.call)
+        forecast = self._costs.forecast(call, history, now)
         reserve = {"spend": forecast.ceiling.usd, "tokens": forecast.ceiling.tokens}
         refusals, crowded = [], False
         for pot in pots:
@@ -145,8 +150,8 @@ class Admission:
             )
             need = forecast.reservation(measure, limit)
             if need > limit and not spent:
-                # Only calls correct a habit, so one that dwarfs the whole limit would refuse for ever.
-                need = self._costs.forecast(call, None, now).reservation(measure, limit)
+                # The forecast learns only from calls that pass. If it alone exceeds the limit, none ever would.
+                need = self._costs.forecast(call, ModelHistory(history.priced_as), now).reservation(measure, limit)
             reserve[measure] = min(need, reserve.get(measure, need))
             if spent + need > limit or spent >= limit:
                 period = meter.rule.per.start(now) if meter.rule.per else None
@@ -168,8 +173,8 @@ class Admission:
         """A call has passed its ceiling, so the others in flight to its model may well pass theirs."""
         for ticket, flight in self._flights.items():
             if (ticket.call.source, ticket.call.model) == (surprise.source, surprise.model):
-                ceiling = self._costs.forecast(ticket.call, self._habit(ticket.call), now).ceiling
-                if ceiling.tokens > flight.ceiling.tokens:
+                ceiling = self._costs.forecast(ticket.call, self._history(ticket.call), now).ceiling
+                if ceiling.exceeds(flight.ceiling):
                     self._flights[ticket] = raised = flight._replace(ceiling=ceiling)
                     self._reserved.update(self._claims(raised))
                     self._reserved -= self._claims(flight)
@@ -199,8 +204,9 @@ class Admission:
                 return incident.headline
         return None
 
-    def _habit(self, call: Call) -> Habit | None:
-        return self._context.store.ledger.memo(call.source).get(_HABIT + call.model)
+    def _history(self, call: Call) -> ModelHistory:
+        memo = self._context.store.ledger.memo(call.source).get(_HISTORY + call.model)
+        return ModelHistory.from_memo(memo) if memo else ModelHistory(call.model)
 
     def _charge_reservations(self) -> None:
         for name in self._gates:

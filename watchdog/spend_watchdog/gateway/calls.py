@@ -1,14 +1,13 @@
 """What passes between a gateway and the engine. None of it holds a key, a prompt or a reply."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from spend_watchdog.core.charges import Labels, labels
 from spend_watchdog.core.ports import Notice, Source
-
-Variant = tuple[tuple[str, str], ...]  # What changes a model's price, such as a service tier.
+from spend_watchdog.core.usage import Usage, Variant
 
 
 @dataclass(frozen=True)
@@ -18,12 +17,20 @@ class Call:
     source: str
     model: str = ""
     size: int = 0  # Its input tokens, going by its length.
-    max_output: int | None = None
+    max_output: int | None = None  # Of each choice.
     key: str = ""  # A hash.
     turn: str = ""  # A hash of its newest turn, for `repeats`.
     provider: str | None = None  # Whose prices apply, if the upstream tells.
     variant: Variant = ()
     cache_writes: tuple[str, ...] = ()  # The dearer units in which its input may be billed.
+    choices: int = 1  # How many answers it asks for.
+    background: bool = False  # The provider carries on if the connection is lost.
+    stored_input: bool = False  # It has the model read what the provider keeps, such as a file.
+
+    @property
+    def peer_group(self) -> str:
+        """Calls to one model that agree in this are likely to use about as much as each other."""
+        return f"{self.key}+stored" if self.stored_input else self.key
 
     @property
     def labels(self) -> Labels:
@@ -31,14 +38,14 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Usage:
-    """What a reply showed of its cost."""
+class Settlement:
+    """How a call ended, and what its reply showed of its cost."""
 
-    counts: Mapping[str, int] = field(default_factory=dict)  # In the units of `Pricer`.
+    usage: tuple[Usage, ...] = ()  # First that of the model that answered. A part with no model is that one's too.
+    stated: int | None = None  # Micro-dollars, if the reply says what it cost.
     reported: bool = True  # Otherwise the counts are only what was seen before it ended.
     answered: bool = True  # The agent got its answer, so the same turn again is a repeat and no retry.
-    model: str = ""
-    variant: Variant = ()
+    still_running: bool = False  # The gateway lost sight of a background response, which goes on being billed.
 
 
 @dataclass(eq=False)
@@ -56,8 +63,8 @@ class Desk(Protocol):
 
     def ask(self, ticket: Ticket) -> None: ...
 
-    def settle(self, ticket: Ticket, usage: Usage | None) -> None:
-        """End a ticket, wherever it stands. With no usage, the call has cost nothing."""
+    def settle(self, ticket: Ticket, settlement: Settlement | None) -> None:
+        """End a ticket, wherever it stands. With no settlement, the call has cost nothing."""
 
     def warn(self, source: str, notice: Notice) -> None: ...
 

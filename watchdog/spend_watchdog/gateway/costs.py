@@ -1,106 +1,124 @@
 """What a call will cost, going by its length and its model's recent calls, and what it did cost."""
 
-from collections.abc import Mapping
-from statistics import median_high
-from typing import NamedTuple, TypedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 from spend_watchdog.core.ports import Notice
 from spend_watchdog.core.units import Measure
-from spend_watchdog.gateway.calls import Call, Usage
-from spend_watchdog.providers.prices import Pricer
-
-_REMEMBERED = 16
-_USUAL_MAX_OUTPUT = 4096  # For a call that sets none.
-_UNSEEN_MARGIN = 1.5  # Dense text has more tokens than its length suggests.
-_DENSEST = 4  # No text has more than a token for each byte, which is this many times its `size`.
+from spend_watchdog.core.usage import Usage
+from spend_watchdog.gateway.calls import Call, Settlement
+from spend_watchdog.gateway.history import Expected, ModelHistory, PastCall
+from spend_watchdog.providers.prices import Cost, Pricer
 
 
-class Habit(TypedDict):
-    """What is remembered of one model."""
-
-    priced_as: str
-    calls: list[list[int]]  # The size, input tokens and output tokens of the latest few.
-
-
-class Cost(NamedTuple):
+class Estimate(NamedTuple):
     usd: int
     tokens: int
-    guess: Notice | None = None
 
     def amount(self, measure: Measure) -> int:
         return self.usd if measure == "spend" else self.tokens if measure == "tokens" else 1
 
+    def exceeds(self, other: "Estimate") -> bool:
+        return self.usd > other.usd or self.tokens > other.tokens
+
 
 class Forecast(NamedTuple):
-    likely: Cost
-    ceiling: Cost  # With the longest reply that the call allows.
+    likely: Estimate
+    ceiling: Estimate  # With no help from the cache, and the longest reply that the call allows.
+    choices: int
 
     def reservation(self, measure: Measure, limit: int) -> int:
         """What must be left of `limit` for the call to be let through.
 
         That is its ceiling, unless a generous `max_tokens` would then waste over a twentieth of the limit.
+        A call that asks for several answers is given that twentieth for each, as separate calls would be.
         """
-        return min(self.ceiling.amount(measure), self.likely.amount(measure) + limit // 20)
+        return min(self.ceiling.amount(measure), self.likely.amount(measure) + self.choices * limit // 20)
+
+
+class Bill(NamedTuple):
+    cost: Cost
+    tokens: int
+    notices: tuple[Notice, ...]
+    history: ModelHistory  # From here on.
 
 
 class Costs:
-    def __init__(self, pricer: Pricer) -> None:
+    def __init__(self, pricer: Pricer, own_prices: Iterable[str]) -> None:
+        """`own_prices` names the models that the config gives a price for."""
         self._pricer = pricer
+        self._own_prices = {name.lower() for name in own_prices}
 
-    def forecast(self, call: Call, habit: Habit | None, now: float) -> Forecast:
-        model = habit["priced_as"] if habit else call.model
-        (input, most_input), (output, most_output) = _input(call, habit), _output(call, habit)
-        most = dict.fromkeys(("input_tokens", *call.cache_writes), most_input) | {"output_tokens": most_output}
-        return Forecast(
-            self._cost(call, model, {"input_tokens": input, "output_tokens": output}, now),
-            self._cost(call, model, most, now),
+    def forecast(self, call: Call, history: ModelHistory, now: float) -> Forecast:
+        def estimate(expected: Expected, input_units: tuple[str, ...]) -> Estimate:
+            counts = dict.fromkeys(input_units, expected.input)
+            counts |= {"cache_read_tokens": expected.cached, "output_tokens": expected.output}
+            usd = self._price(call, history.priced_as, counts, now).usd + expected.surcharge
+            return Estimate(usd, expected.input + expected.output)
+
+        likely = estimate(history.likely(call), ("input_tokens",))
+        return Forecast(likely, estimate(history.most(call), ("input_tokens", *call.cache_writes)), call.choices)
+
+    def bill(self, call: Call, settlement: Settlement, history: ModelHistory, now: float) -> Bill:
+        """The cost of a call that has ended."""
+        seen, *others = settlement.usage or (Usage(None, {}),)
+        counts = seen.counts if settlement.reported else _completed(call, settlement, seen.counts, history)
+        if not (any(counts.values()) or others or settlement.stated):
+            return Bill(Cost(0), 0, (), history)
+        model = self._billed_model(call, seen.model or history.priced_as, now)
+        usage = [
+            part._replace(model=model if part.model in (None, seen.model) else part.model, provider=call.provider)
+            for part in (seen._replace(counts=counts, variant=seen.variant or call.variant), *others)
+        ]
+        cost = self._pricer.cost(usage, now, stated=settlement.stated)
+        notices = cost.guesses
+        if seen.model and settlement.stated is None and self._is_passed_over(seen.model, model):
+            text = f"no price is known for model {seen.model}, which answered, so it is counted as {model}"
+            notices += (Notice(f"price {seen.model}", text),)
+        # Only what was seen is remembered. An estimate that fed the next one would keep an outlier alive for ever.
+        if settlement.reported or (settlement.answered and seen.counts):
+            priced_as = call.model if self._has_price(call, call.model, now) else model
+            past = self._past_call(call, priced_as, seen.counts, cost.usd if settlement.reported else 0, now)
+            history = ModelHistory(priced_as, [*history.calls, past])
+        return Bill(cost, sum(part.tokens for part in usage), notices, history)
+
+    def _past_call(self, call: Call, model: str, counts: Mapping[str, int], usd: int, now: float) -> PastCall:
+        """Whatever `usd` holds beyond the tokens that a forecast allows for is remembered as a surcharge."""
+        output = counts.get("output_tokens", 0)
+        if call.max_output is not None:  # Some providers do not hold reasoning to it.
+            output = min(output, call.max_output * call.choices)
+        tokens = {unit: count for unit, count in counts.items() if unit.endswith("_tokens")} | {"output_tokens": output}
+        return PastCall(
+            size=call.size,
+            input=counts.get("input_tokens") or call.size,
+            output=output // call.choices,
+            cached=counts.get("cache_read_tokens", 0),
+            surcharge=max(0, usd - self._price(call, model, tokens, now).usd),
+            group=call.peer_group,
         )
 
-    def final(self, call: Call, usage: Usage, habit: Habit | None, now: float) -> tuple[Cost, Habit | None]:
-        """The cost of a call that has ended, and its model's habit from here on."""
-        counts = {"input_tokens": 0, "output_tokens": 0, **usage.counts}
-        if not usage.reported:
-            counts["input_tokens"] = counts["input_tokens"] or _input(call, habit)[0]
-            counts["output_tokens"] = max(counts["output_tokens"], _output(call, habit)[0])
-        model = call.model
-        cost = self._cost(call, model, counts, now, usage)
-        # A deployment or a router has a name of its own, and its reply tells which model was behind it.
-        behind = usage.model or (habit and habit["priced_as"])
-        if cost.guess and behind and not (known := self._cost(call, behind, counts, now, usage)).guess:
-            model, cost = behind, known
-        if usage.reported or (usage.answered and usage.counts):
-            # Only what was seen. An estimate that fed the next one would keep an outlier alive for ever.
-            latest = [call.size, usage.counts.get("input_tokens") or call.size, usage.counts.get("output_tokens", 0)]
-            habit = Habit(priced_as=model, calls=[*(habit["calls"] if habit else ()), latest][-_REMEMBERED:])
-        return cost, habit
+    def _billed_model(self, call: Call, served: str, now: float) -> str:
+        """A router, a deployment or a fallback may answer with another model than the request names."""
+        if call.model.lower() not in self._own_prices and self._has_price(call, served, now):
+            return served
+        return call.model if self._has_price(call, call.model, now) else served
 
-    def _cost(self, call: Call, model: str, counts: Mapping[str, int], now: float, usage: Usage | None = None) -> Cost:
+    def _is_passed_over(self, served: str, billed: str) -> bool:
+        """Whether a different model answered, and not just a dated version of the one that is billed."""
+        return not served.startswith(billed) and billed.lower() not in self._own_prices
+
+    def _has_price(self, call: Call, model: str, now: float) -> bool:
+        return not self._price(call, model, {"input_tokens": 1000}, now).guesses
+
+    def _price(self, call: Call, model: str, counts: Mapping[str, int], now: float) -> Cost:
         if not any(counts.values()):
-            return Cost(0, 0)
-        variant = (usage and usage.variant) or call.variant
-        usd, guess = self._pricer.price(model, counts, now, provider=call.provider, variant=variant)
-        return Cost(usd, counts["input_tokens"] + counts["output_tokens"], guess)
+            return Cost(0)
+        return self._pricer.cost([Usage(model, counts, call.provider, call.variant)], now)
 
 
-def _input(call: Call, habit: Habit | None) -> tuple[int, int]:
-    """The likely input tokens, and the most."""
-    calls = habit["calls"] if habit and call.size else []
-    alike = [_resized(tokens, size, call.size) for size, tokens, _ in calls if call.size / 2 <= size <= call.size * 2]
-    if alike:
-        return max(alike), max(alike)
-    # What the provider adds by itself, such as a stored conversation, is in no request.
-    hidden = max([0, *(tokens - size * _DENSEST for size, tokens, _ in calls)])
-    return hidden + call.size, hidden + round(call.size * _UNSEEN_MARGIN)
-
-
-def _resized(tokens: int, size: int, to: int) -> int:
-    """The tokens of an earlier call, had it been of another size."""
-    density = tokens / size
-    return round(tokens + (to - size) * (min(max(density, 1), 2) if to > size else min(density, _DENSEST)))
-
-
-def _output(call: Call, habit: Habit | None) -> tuple[int, int]:
-    """The likely output tokens, and the most."""
-    recent = [output for _, _, output in habit["calls"]] if habit else [0]
-    most = max(_USUAL_MAX_OUTPUT, 2 * max(recent)) if call.max_output is None else call.max_output
-    return min(median_high(recent), most), most
+def _completed(call: Call, settlement: Settlement, seen: Mapping[str, int], history: ModelHistory) -> dict[str, int]:
+    """The counts of a reply that gave none or only some, with the rest estimated."""
+    expected = history.likely(call if settlement.still_running else replace(call, background=False))
+    input = seen.get("input_tokens") or expected.input
+    return {**seen, "input_tokens": input, "output_tokens": max(seen.get("output_tokens", 0), expected.output)}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from spend_watchdog.core.ports import Notice
 from spend_watchdog.gateway import errors
-from spend_watchdog.gateway.calls import Call, Desk, Ticket, Usage
+from spend_watchdog.gateway.calls import Call, Desk, Settlement, Ticket
 from spend_watchdog.gateway.errors import Rejection
 
 T = TypeVar("T")
@@ -50,8 +50,8 @@ class Line:
         while self._desk.stopping:
             await asyncio.sleep(0.02)
 
-    def settle(self, ticket: Ticket, usage: Usage | None) -> None:
-        self._tell(partial(self._desk.settle, ticket, usage))
+    def settle(self, ticket: Ticket, settlement: Settlement | None) -> None:
+        self._tell(partial(self._desk.settle, ticket, settlement))
 
     def warn(self, key: str, text: str) -> None:
         self._tell(partial(self._desk.warn, self.source, Notice(key, text)))

@@ -9,7 +9,7 @@ from aiohttp import web
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
 from spend_watchdog.gateway import errors, requests, routes
-from spend_watchdog.gateway.calls import Call, Ticket, Usage
+from spend_watchdog.gateway.calls import Call, Settlement, Ticket
 from spend_watchdog.gateway.errors import Rejection
 from spend_watchdog.gateway.line import Line
 from spend_watchdog.gateway.replies import Tap, provider_at
@@ -23,6 +23,13 @@ if TYPE_CHECKING:
 # A provider finishes and bills a plain call whose client has gone, so its true cost is worth waiting for.
 _WAIT_AFTER_HANG_UP = MINUTE
 
+# Where a provider looks for the key, in order. It ignores the rest, so an agent may put anything in them.
+_KEY_HEADERS = {
+    "anthropic": ("x-api-key", "Authorization", "api-key"),
+    "azure": ("api-key", "x-api-key", "Authorization"),
+}
+_USUAL_KEY_HEADERS = ("Authorization", "api-key", "x-api-key")
+
 
 class Proxy:
     def __init__(self, settings: "GatewaySettings", line: Line, *, dry_run: bool) -> None:
@@ -30,6 +37,7 @@ class Proxy:
         self._line = line
         self._dry_run = dry_run
         self._provider = provider_at(settings.base_url)
+        self._key_headers = _KEY_HEADERS.get(self._provider or settings.dialect, _USUAL_KEY_HEADERS)
         self._turns = Turns()
         self.upstream = Upstream(settings.base_url, settings.dialect)
 
@@ -79,53 +87,57 @@ class Proxy:
             model=safe(model, 200) if isinstance(model, str) else "",
             size=size,
             max_output=requests.max_output(fields) if talks else 0,
-            key=_key(request),
+            key=self._key(request),
             turn=self._turns.fingerprint(fields) if talks else "",
             provider=self._provider,
             variant=requests.variant(fields),
             cache_writes=requests.cache_writes(body),
+            choices=requests.choices(fields),
+            background=route == routes.RESPONSES and bool(fields.get("background")),
+            stored_input=requests.has_stored_input(body),
         )
 
     async def _meter(
         self, request: web.BaseRequest, route: Route, body: bytes, call: Call, *, stream: bool
     ) -> web.StreamResponse:
         exchange = self._exchange(request, route, body, await self._line.admit(call))
-        if stream:
+        if stream and not call.background:
             return await exchange  # A hang-up cancels this, which ends the generation too.
         task = asyncio.create_task(exchange)
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            asyncio.get_running_loop().call_later(_WAIT_AFTER_HANG_UP, task.cancel)
+            if not call.background:  # That one is read to its end, however long it takes.
+                asyncio.get_running_loop().call_later(_WAIT_AFTER_HANG_UP, task.cancel)
             raise
 
     async def _exchange(
         self, request: web.BaseRequest, route: Route, body: bytes, ticket: Ticket
     ) -> web.StreamResponse:
-        usage: Usage | None = Usage(reported=False, answered=False)  # Unless more is learnt, it may have been billed.
+        # Unless more is learnt, it may have been billed.
+        settlement: Settlement | None = Settlement(reported=False, answered=False)
         try:
             reply = await self.upstream.send(request, body)
             relay = Relay(request, reply)
             if reply.status >= 300:
-                usage = None
+                settlement = None
                 await relay.run()
                 return relay.response
-            stream, encoding = reply.content_type == "text/event-stream", reply.headers.get("Content-Encoding", "")
-            tap = Tap(route, stream=stream, encoding=encoding.lower())
+            stream = reply.content_type == "text/event-stream"
+            tap = Tap(route, reply.headers, stream=stream, background=ticket.call.background)
             try:
                 await relay.run(tap.feed)
             finally:
-                usage = tap.finish(answered=relay.heard and not relay.broken)
+                settlement = tap.finish(answered=relay.heard and not relay.broken)
                 self._turns.remember(tap.reply)
-                if usage.answered and not usage.reported:
-                    hint = ". Ask for it with stream_options.include_usage" if stream and route == routes.CHAT else ""
-                    self._line.warn("no usage", f"a reply reported no usage, so it was charged an estimate{hint}")
+                for notice in tap.notices:
+                    self._line.warn(notice.key, notice.text)
             return relay.response
         except NeverSent:
-            usage = None
+            settlement = None
             raise
         finally:
-            self._line.settle(ticket, usage)
+            self._line.settle(ticket, settlement)
 
     async def _let_unmetered(self, request: web.BaseRequest, what: str) -> None:
         """If it is allowed at all, it counts as a call that costs nothing, and a stop holds it too."""
@@ -137,12 +149,18 @@ class Proxy:
             if not self._dry_run:
                 how = "set allow_unmetered: true, or give exec --allow-unmetered"
                 raise Rejection(errors.FORBIDDEN, f"{what} may cost money and cannot be metered. To allow it, {how}")
-        ticket = await self._line.admit(Call(self._line.source, max_output=0, key=_key(request)))
-        self._line.settle(ticket, Usage())
+        ticket = await self._line.admit(Call(self._line.source, max_output=0, key=self._key(request)))
+        self._line.settle(ticket, Settlement())
 
     async def _budget(self, request: web.BaseRequest) -> web.Response:
-        call = Call(self._line.source, model=safe(request.query.get("model", ""), 200), key=_key(request))
+        call = Call(self._line.source, model=safe(request.query.get("model", ""), 200), key=self._key(request))
         return web.json_response(await self._line.budget(call))
+
+    def _key(self, request: web.BaseRequest) -> str:
+        for name in self._key_headers:
+            if key := request.headers.get(name, "").rpartition(" ")[2]:
+                return sha256(key.encode(errors="replace")).hexdigest()[:16]
+        return ""
 
     @property
     def _refused(self) -> str:
@@ -164,9 +182,3 @@ async def _body(request: web.BaseRequest) -> bytes:
     except web.RequestPayloadError:
         raise Rejection(errors.MALFORMED, "the request's body is cut short or wrongly encoded") from None
     return b"".join(chunks)
-
-
-def _key(request: web.BaseRequest) -> str:
-    headers = request.headers
-    key = headers.get("x-api-key") or headers.get("api-key") or headers.get("Authorization", "").rpartition(" ")[2]
-    return sha256(key.encode(errors="replace")).hexdigest()[:16] if key else ""

@@ -1,24 +1,27 @@
 """Reads the usage out of a reply as its bytes go by."""
 
 import zlib
-from functools import cache
+from collections.abc import Mapping
 from typing import Any
 
 from genai_prices.data_snapshot import get_snapshot
-from genai_prices.types import Provider
 
+from spend_watchdog.core.ports import Notice
 from spend_watchdog.core.text import safe
 from spend_watchdog.gateway import requests
-from spend_watchdog.gateway.calls import Usage
-from spend_watchdog.gateway.requests import as_object
-from spend_watchdog.gateway.routes import EMBEDDINGS, Route
+from spend_watchdog.gateway.calls import Settlement
+from spend_watchdog.gateway.routes import CHAT, EMBEDDINGS, Route
+from spend_watchdog.providers.usage import anthropic, openai
+from spend_watchdog.providers.usage.fields import as_object
+from spend_watchdog.providers.usage.report import Report
 
 ENCODINGS = ("gzip", "deflate")  # Those that can be read here.
 
 _LARGEST = 256_000_000  # Of a reply, or of one event in a stream.
-_LARGEST_COUNT = 10**9
 _CHARACTERS_PER_TOKEN = 4
-_NOT_OUTPUT = frozenset({"type", "role", "id", "signature", "stop_reason", "finish_reason"})
+_NOT_OUTPUT = frozenset(
+    {"type", "role", "id", "signature", "stop_reason", "finish_reason", "native_finish_reason", "error"}
+)
 
 
 def provider_at(url: str) -> str | None:
@@ -30,9 +33,12 @@ def provider_at(url: str) -> str | None:
 
 
 class Tap:
-    def __init__(self, route: Route, *, stream: bool, encoding: str) -> None:
+    def __init__(self, route: Route, headers: Mapping[str, str], *, stream: bool, background: bool) -> None:
+        encoding = headers.get("Content-Encoding", "").lower()
         self._route = route
         self._stream = stream
+        self._background = background
+        self._served = headers.get("x-ms-served-model")  # Azure's body may only repeat the deployment's name.
         self._inflate = zlib.decompressobj(zlib.MAX_WBITS | 32) if encoding in ENCODINGS else None
         self._pending = bytearray()
         self._unreadable = False
@@ -40,7 +46,10 @@ class Tap:
         self._final = not stream  # Anthropic opens a stream with a usage that has yet to count the output.
         self._failed = False
         self._output_seen = 0
+        self._items: list[object] = []  # Of a Responses stream, whose last event may not repeat them.
+        self._blocks: list[tuple[dict[str, Any], list[str]]] = []  # Of Anthropic's stream: each start, and its pieces.
         self.reply: dict[str, Any] = {}  # Of a stream, the latest state that it gave.
+        self.notices: list[Notice] = []
 
     def feed(self, chunk: bytes) -> None:
         if self._unreadable:
@@ -57,55 +66,88 @@ class Tap:
                 self._line(line)
         self._unreadable = len(self._pending) >= _LARGEST
 
-    def finish(self, *, answered: bool) -> Usage:
+    def finish(self, *, answered: bool) -> Settlement | None:
+        """None if the call has cost nothing."""
         if self._stream:
             self._line(self._pending)
+            self._assemble()
         else:
             self.reply = requests.parsed(self._pending)
-            self._usage = as_object(self.reply.get("usage"))
-            self._failed = bool(self.reply.get("error"))
-        counts = self._counts()
-        reported = self._final and any(counts.values())
+            self._failed = _is_failure(self.reply)
+            self._output_seen = len(self._pending) // _CHARACTERS_PER_TOKEN
+        report = self._read()
+        own, *others = (part._replace(model=part.model and safe(part.model, 200)) for part in report.parts)
+        reported = self._final and bool(own.tokens or report.stated)
+        if self._failed and not reported and not self._has_output():
+            return None  # An error that comes after the status 200 is billed no more than one that comes in its place.
         if not reported and self._route != EMBEDDINGS:
-            seen = self._output_seen if self._stream else len(self._pending) // _CHARACTERS_PER_TOKEN
-            counts["output_tokens"] = max(seen, counts.get("output_tokens", 0))
-        output = self.reply.get("output")
-        if isinstance(output, list):  # OpenAI bills its searches, but leaves them out of the usage.
-            counts["web_searches"] = sum(as_object(item).get("type") == "web_search_call" for item in output)
-        model = self.reply.get("model")
-        return Usage(
-            counts,
+            output = max(self._output_seen, own.counts.get("output_tokens", 0))
+            own = own._replace(counts={**own.counts, "output_tokens": output})
+        ended = reported or self._failed or self.reply.get("status") not in (None, "queued", "in_progress")
+        settlement = Settlement(
+            usage=(own, *others),
+            stated=report.stated if reported else None,
             reported=reported,
             answered=answered and not self._failed,
-            model=safe(model, 200) if isinstance(model, str) else "",
-            variant=requests.variant(self.reply, self._usage),
+            still_running=self._background and not ended,
         )
+        self.notices += report.notices
+        self._note_estimate(settlement)
+        return settlement
+
+    def _assemble(self) -> None:
+        """Make of a stream's events what a plain reply would have been."""
+        self.reply = self.reply | {"usage": self._usage}
+        if self._items and not self.reply.get("output"):
+            self.reply["output"] = self._items
+        if self._blocks:
+            self.reply["content"] = [start | {"streamed": "".join(pieces)} for start, pieces in self._blocks]
+
+    def _read(self) -> Report:
+        read = anthropic.read if self._route.vendor == "anthropic" else openai.read
+        try:
+            return read(self.reply | {"model": self._served} if self._served else self.reply)
+        except ValueError as error:
+            self.notices.append(Notice("usage unreadable", f"a reply's usage makes no sense: {error}"))
+            return read({"model": self._served or self.reply.get("model")})
+
+    def _note_estimate(self, settlement: Settlement) -> None:
+        if settlement.still_running:
+            text = "the stream of a background response broke off, so it was charged for the longest answer allowed"
+            self.notices.append(Notice("background", text))
+        elif settlement.answered and not settlement.reported:
+            hint = ". Ask for it with stream_options.include_usage" if self._stream and self._route == CHAT else ""
+            self.notices.append(Notice("no usage", f"a reply reported no usage, so it was charged an estimate{hint}"))
+
+    def _has_output(self) -> bool:
+        if self._stream:
+            return bool(self._output_seen or self.reply.get("output"))
+        return any(_length(self.reply.get(name)) for name in ("choices", "output", "content"))
 
     def _line(self, line: bytearray) -> None:
         if not line.startswith(b"data:") or not (event := requests.parsed(line[5:])):
             return
         state = as_object(event.get("response") or event.get("message")) or event
-        if "model" in state:
+        if state is not event or state.get("model"):
             self.reply = state
         if usage := as_object(state.get("usage")):
             # Counts only grow, so a later null or 0 means that this event leaves one out.
             self._usage |= {name: value for name, value in usage.items() if value or name not in self._usage}
             self._final = event.get("type") != "message_start"
-        self._failed |= bool(state.get("error")) or event.get("type") == "error"
+        self._failed |= _is_failure(state) or event.get("type") == "response.failed"
         if length := _length(event.get("delta") or event.get("choices")):
             self._output_seen += max(1, round(length / _CHARACTERS_PER_TOKEN))
+        if event.get("type") == "response.output_item.done":
+            self._items.append(event.get("item"))
+        elif event.get("type") == "content_block_start":
+            self._blocks.append((as_object(event.get("content_block")), []))
+        elif event.get("type") == "content_block_delta" and self._blocks:
+            delta = as_object(event.get("delta"))
+            self._blocks[-1][1].append(str(delta.get("text") or delta.get("partial_json") or ""))
 
-    def _counts(self) -> dict[str, int]:
-        try:
-            _, usage = _vendor(self._route.vendor).extract_usage({"usage": self._usage}, api_flavor=self._route.flavor)
-        except ValueError:
-            return {}
-        return {unit: min(int(count), _LARGEST_COUNT) for unit, count in vars(usage).items()}
 
-
-@cache
-def _vendor(name: str) -> Provider:
-    return get_snapshot().find_provider(None, name, None)
+def _is_failure(state: dict[str, Any]) -> bool:
+    return bool(state.get("error")) or state.get("type") == "error" or state.get("status") == "failed"
 
 
 def _length(value: object) -> int:

@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any
 
-from spend_watchdog.gateway.calls import Variant
+from spend_watchdog.core.usage import Variant
+from spend_watchdog.providers.usage.fields import as_object
 
 _BYTES_PER_TOKEN = 4
 _PADDING_PER_ESCAPE = 3  # Many encoders spend six bytes on a character that has at most three.
@@ -13,6 +14,11 @@ _ATTACHMENTS = [re.compile(start + rb"[\w+/=\\]{1000,}") for start in (b";base64
 _LEAST_PER_ATTACHMENT = 1600
 _ATTACHED_BYTES_PER_TOKEN = 500
 _LARGEST_COUNT = 10**9
+_MOST_CHOICES = 10**6
+_REFERENCES = [
+    re.compile(rb'"%b": ?["{[]' % name)
+    for name in b"file_id file_url vector_store_ids conversation previous_response_id previous_message_id".split()
+]
 
 
 def parsed(text: bytes | bytearray) -> dict[str, Any]:
@@ -21,10 +27,6 @@ def parsed(text: bytes | bytearray) -> dict[str, Any]:
         return as_object(json.loads(text))
     except (ValueError, RecursionError):
         return {}
-
-
-def as_object(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
 
 
 def size(body: bytes) -> int:
@@ -38,8 +40,20 @@ def size(body: bytes) -> int:
 def max_output(request: dict[str, Any]) -> int | None:
     for name in ("max_completion_tokens", "max_output_tokens", "max_tokens"):
         if most := _count(request.get(name)):
-            return min(most * (_count(request.get("n")) or 1), _LARGEST_COUNT)
+            return min(most, _LARGEST_COUNT)
     return None
+
+
+def choices(request: dict[str, Any]) -> int:
+    """How many answers are generated and billed. The old completions API takes a list of prompts, and answers each."""
+    each = max(_count(request.get("n")) or 1, _count(request.get("best_of")) or 1)
+    prompt = request.get("prompt")
+    prompts = sum(isinstance(item, str | list) for item in prompt) if isinstance(prompt, list) else 1
+    return min(each * max(prompts, 1), _MOST_CHOICES)
+
+
+def has_stored_input(body: bytes) -> bool:
+    return any(pattern.search(body) for pattern in _REFERENCES)
 
 
 def cache_writes(body: bytes) -> tuple[str, ...]:
@@ -48,9 +62,8 @@ def cache_writes(body: bytes) -> tuple[str, ...]:
     return ("cache_write_tokens", "cache_write_1h_tokens") if b'"1h"' in body else ("cache_write_tokens",)
 
 
-def variant(*objects: dict[str, Any]) -> Variant:
-    """Requests and replies name these alike."""
-    found = ((name, each.get(name)) for each in objects for name in ("service_tier", "speed"))
+def variant(request: dict[str, Any]) -> Variant:
+    found = ((name, request.get(name)) for name in ("service_tier", "speed"))
     return tuple((name, value[:20]) for name, value in found if isinstance(value, str))
 
 

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 
 class Route(NamedTuple):
-    """A metered endpoint. `vendor` and `flavor` name its reader of usage in genai-prices."""
+    """A metered endpoint. Its `vendor` decides how usage is read, and the shape of an error."""
 
     vendor: str
-    flavor: str
+    name: str
 
 
 CHAT = Route("openai", "chat")
 RESPONSES = Route("openai", "responses")
 EMBEDDINGS = Route("openai", "embeddings")
-MESSAGES = Route("anthropic", "default")
+MESSAGES = Route("anthropic", "messages")
 
 # By how the path ends, since compatible services put their own names in front.
 _METERED = {

@@ -6,11 +6,12 @@ a new id. Its newest turn is the same each time.
 
 import json
 from collections import OrderedDict
+from collections.abc import Callable
 from hashlib import blake2b
 from itertools import takewhile
 from typing import Any
 
-from spend_watchdog.gateway.requests import as_object
+from spend_watchdog.providers.usage.fields import as_object
 
 _INCIDENTAL = frozenset({"id", "call_id", "tool_call_id", "tool_use_id", "cache_control", "signature"})
 _ARGUMENTS = frozenset({"input", "arguments"})  # An id in there is the agent's own, and may be its progress.
@@ -28,28 +29,43 @@ class Turns:
         items = request.get("messages") or request.get("input") or request.get("prompt")
         if not items:
             return ""
-        items = items if isinstance(items, list) else [items]
-        since = list(takewhile(lambda item: not _is_the_models(item), reversed(items)))[::-1]
-        last = list(takewhile(_is_the_models, reversed(items[: len(items) - len(since)])))[::-1]
+        # A request may end in a prefill, the first words of the answer. Many different prompts share one.
+        earlier, prefill = _split_off(items if isinstance(items, list) else [items], _is_the_models)
+        earlier, since = _split_off(earlier, lambda item: not _is_the_models(item))
+        _, last = _split_off(earlier, _is_the_models)
         try:
             if last:
                 before = _move(last)
-            elif stored := _name(request.get("previous_response_id") or request.get("conversation")):
+            elif stored := _continued(request):
                 before = self._moves.get(stored, stored)
             else:
                 before = _digest([request.get("system"), request.get("instructions"), request.get("prompt")])
+            said = [_digest(_bare(item)) for item in since] + [_move([item]) for item in prefill]
             # A loop that never quotes the model grows by saying the same again.
-            return _digest([request.get("model"), before, list(dict.fromkeys(_digest(_bare(i)) for i in since))])
+            return _digest([request.get("model"), before, list(dict.fromkeys(said))])
         except RecursionError:
             return ""
 
     def remember(self, reply: dict[str, Any]) -> None:
-        if isinstance(output := reply.get("output"), list):
+        output = [reply] if reply.get("role") == "assistant" else reply.get("output")  # Anthropic's is one message.
+        if isinstance(output, list):
             for name in filter(None, (_name(reply.get("id")), _name(reply.get("conversation")))):
                 self._moves[name] = _move(output)
                 self._moves.move_to_end(name)
             while len(self._moves) > _MOST_REMEMBERED:
                 self._moves.popitem(last=False)
+
+
+def _split_off(items: list[Any], belongs: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
+    """The items before the run at the end that `belongs` accepts, and that run."""
+    start = len(items) - sum(1 for _ in takewhile(belongs, reversed(items)))
+    return items[:start], items[start:]
+
+
+def _continued(request: dict[str, Any]) -> str:
+    """The id under which the provider keeps the conversation so far, if it does."""
+    in_thread = as_object(request.get("thread")).get("previous_message_id")
+    return _name(request.get("previous_response_id") or request.get("conversation") or in_thread)
 
 
 def _is_the_models(item: object) -> bool:

@@ -5,8 +5,9 @@ from math import ceil, floor
 
 from spend_watchdog.core.charges import Charge, Gauge, Labels, labels
 from spend_watchdog.core.ports import Reading
+from spend_watchdog.core.usage import Usage
 from spend_watchdog.daemon.engine import Engine
-from spend_watchdog.gateway.calls import Call, Ticket, Usage
+from spend_watchdog.gateway.calls import Call, Settlement, Ticket
 from spend_watchdog.rehearsal.simulation.assumptions import Setup
 from spend_watchdog.rehearsal.simulation.spending import Spending
 
@@ -116,4 +117,4 @@ class Gateway(Feed):
 
     def settle(self, ticket: Ticket) -> None:
         self._made += 1
-        self._engine.admission.settle(ticket, Usage({"input_tokens": self._size.tokens}))
+        self._engine.admission.settle(ticket, Settlement((Usage(None, {"input_tokens": self._size.tokens}),)))
