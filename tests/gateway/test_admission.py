@@ -298,6 +298,13 @@ def test_an_unpriced_model_is_guessed_high_with_one_warning(world, gateway):
     assert "partly estimated" in world.team.texts("critical")[0]
 
 
+def test_an_estimate_is_priced_again_once_its_price_is_known(world, gateway):
+    gateway(BURST)
+    Sent(world, "brand-new").end()
+    gateway(BURST, "prices: {brand-new: {input: 10, output: 30}}\n")
+    assert world.rule() == ("ok", 0.845)
+
+
 def test_a_deployment_is_priced_as_the_model_that_answers(world, gateway):
     gateway(BURST)
     while (call := Sent(world, "my-deployment")).state == "flying":

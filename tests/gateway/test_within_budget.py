@@ -99,6 +99,13 @@ def test_a_stored_file_foretells_the_same_keys_next_file_but_not_its_short_quest
     assert [ask(gateway, "a", part) for part in (FILE, QUESTION, FILE)] == [200, 200, 402]
 
 
+def test_a_long_calls_stated_cost_does_not_get_a_short_question_refused(start, provider):
+    gateway = start("spend: $5")
+    provider.script = says({"usage": {"prompt_tokens": 100_000, "completion_tokens": 10, "cost": 3}})
+    gateway.chat(model="gpt-4o-mini", messages=[{"role": "user", "content": "word" * 100_000}])
+    assert gateway.chat(model="gpt-4o-mini").is_success
+
+
 def test_an_agent_with_a_long_cached_context_can_use_nearly_all_of_its_limit(start, provider):
     gateway = start("spend: $2")
     usage = {"input_tokens": 0, "cache_read_input_tokens": 190_000, "output_tokens": 200}  # $0.06, or $0.57 uncached.

@@ -49,8 +49,9 @@ class ModelHistory(NamedTuple):
         output = most = _most_output(call, peers)
         if not call.background:  # That is meant for long answers, and hanging up does not end it.
             output = min(most, call.choices * median_high([past.output for past in peers] or [0]))
-        cached_share = median_low([past.cached / max(past.input, 1) for past in _alike(call.size, peers)] or [0])
-        surcharge = median_low([past.surcharge for past in peers] or [0])
+        alike = _alike(call.size, peers)
+        cached_share = median_low([past.cached / max(past.input, 1) for past in alike] or [0])
+        surcharge = median_low([past.surcharge for past in alike] or [0])
         return Expected(input, output, round(input * cached_share), surcharge)
 
     def most(self, call: Call) -> Expected:
