@@ -94,7 +94,7 @@ class Proxy:
             cache_writes=requests.cache_writes(body),
             choices=requests.choices(fields),
             background=route == routes.RESPONSES and bool(fields.get("background")),
-            stored_input=requests.has_stored_input(body),
+            stored_input=requests.has_stored_input(fields, body),
         )
 
     async def _meter(

@@ -15,10 +15,7 @@ _LEAST_PER_ATTACHMENT = 1600
 _ATTACHED_BYTES_PER_TOKEN = 500
 _LARGEST_COUNT = 10**9
 _MOST_CHOICES = 10**6
-_REFERENCES = [
-    re.compile(rb'"%b": ?["{[]' % name)
-    for name in b"file_id file_url vector_store_ids conversation previous_response_id previous_message_id".split()
-]
+_FILE_REFERENCES = (b'"file_id"', b'"file_url"', b'"vector_store_ids"')
 
 
 def parsed(text: bytes | bytearray) -> dict[str, Any]:
@@ -52,8 +49,14 @@ def choices(request: dict[str, Any]) -> int:
     return min(each * max(prompts, 1), _MOST_CHOICES)
 
 
-def has_stored_input(body: bytes) -> bool:
-    return any(pattern.search(body) for pattern in _REFERENCES)
+def continued(request: dict[str, Any]) -> object:
+    """What names the conversation so far, if the provider keeps it."""
+    in_thread = as_object(request.get("thread")).get("previous_message_id")
+    return request.get("previous_response_id") or request.get("conversation") or in_thread
+
+
+def has_stored_input(request: dict[str, Any], body: bytes) -> bool:
+    return bool(continued(request)) or any(reference in body for reference in _FILE_REFERENCES)
 
 
 def cache_writes(body: bytes) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from hashlib import blake2b
 from itertools import takewhile
 from typing import Any
 
+from spend_watchdog.gateway.requests import continued
 from spend_watchdog.providers.usage.fields import as_object
 
 _INCIDENTAL = frozenset({"id", "call_id", "tool_call_id", "tool_use_id", "cache_control", "signature"})
@@ -36,7 +37,7 @@ class Turns:
         try:
             if last:
                 before = _move(last)
-            elif stored := _continued(request):
+            elif stored := _name(continued(request)):
                 before = self._moves.get(stored, stored)
             else:
                 before = _digest([request.get("system"), request.get("instructions"), request.get("prompt")])
@@ -60,12 +61,6 @@ def _split_off(items: list[Any], belongs: Callable[[Any], bool]) -> tuple[list[A
     """The items before the run at the end that `belongs` accepts, and that run."""
     start = len(items) - sum(1 for _ in takewhile(belongs, reversed(items)))
     return items[:start], items[start:]
-
-
-def _continued(request: dict[str, Any]) -> str:
-    """The id under which the provider keeps the conversation so far, if it does."""
-    in_thread = as_object(request.get("thread")).get("previous_message_id")
-    return _name(request.get("previous_response_id") or request.get("conversation") or in_thread)
 
 
 def _is_the_models(item: object) -> bool:
