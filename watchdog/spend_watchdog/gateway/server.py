@@ -9,6 +9,7 @@ from aiohttp import web
 
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.gateway.proxy import Proxy
+from spend_watchdog.providers import http
 from spend_watchdog.providers.processes import allow_many_handles
 
 _PATIENCE = 10
@@ -19,7 +20,7 @@ class Server:
     def __init__(self, listener: socket.socket, proxy: Proxy) -> None:
         allow_many_handles()  # Each open call takes two.
         started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
-        self._thread = Thread(target=asyncio.run, args=[_serve(listener, proxy, started)], name="gateway", daemon=True)
+        self._thread = Thread(target=http.run, args=[_serve(listener, proxy, started)], name="gateway", daemon=True)
         self._thread.start()
         self._loop, self._closing = started.result(_PATIENCE)
 

@@ -1,13 +1,13 @@
 """The config that `exec` makes from its flags and its environment."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
-from spend_watchdog.config.load import load_alerts_and_prices
+from spend_watchdog.config.load import load_for_exec
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.failure import Refusal
 from spend_watchdog.core.rules import WHOLE_RUN, Rule
@@ -35,7 +35,7 @@ class Limits:
 
 def config_for(limits: Limits, environment: Mapping[str, str], file: Path | None) -> Config:
     """Each gateway is named after the variable that will point at it."""
-    alerts, prices = load_alerts_and_prices(file) if file else ({}, {})
+    config = load_for_exec(file) if file else Config(None, Path(), {}, {})
     # A call that cannot be metered gets round no limit but these two.
     unmetered = limits.allow_unmetered or not limits.amounts.keys() & {"spend", "tokens"}
     sources = {}
@@ -53,12 +53,12 @@ def config_for(limits: Limits, environment: Mapping[str, str], file: Path | None
             limit=limit,
             within=_REPEATS_WITHIN if measure == "repeats" else WHOLE_RUN,
             stop=(TARGET,),
-            alert=tuple(alerts),
+            alert=tuple(config.alerts),
         )
         for measure, limit in limits.amounts.items()
     }
     targets = {TARGET: DescendantsSettings.model_construct(type="process", grace=limits.grace)}
-    return Config(file, Path(), sources, rules, targets, alerts, prices)
+    return replace(config, sources=sources, rules=rules, targets=targets)
 
 
 def pointed_at(ports: Mapping[str, int], config: Config, environment: Mapping[str, str]) -> dict[str, str]:
