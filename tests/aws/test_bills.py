@@ -186,3 +186,9 @@ def test_a_region_whose_metrics_cannot_be_read_keeps_its_spend(aws, watch):
     world.run(MINUTE)
     assert world.rule()[1] == 6
     assert "ap-southeast-1 unread" in world.status()["sources"]["llm"]["error"]
+
+
+def test_a_bedrock_count_with_no_known_price_is_announced(aws, watch):
+    aws.tokens("amazon.nova-canvas-v1:0", NOON - 90, OutputImageCount=40, InvocationLatency=900)
+    (warning,) = watch(HOURLY, BEDROCK, at="12:00").team.texts("warning")
+    assert "OutputImageCount" in warning

@@ -1,5 +1,6 @@
 import pytest
 
+from spend_watchdog.core.ports import Poll
 from tests.support import faults
 from tests.support.providers import Anthropic, watch
 from tests.support.world import moment
@@ -50,11 +51,11 @@ def test_tokens_are_all_four_kinds_of_input_and_the_output(api, world):
 
 
 def test_an_unknown_model_gets_the_fallback_price_and_one_warning(api, world):
-    api.use(world.now - 300, MILLION, model="claude-opus-9")
+    api.use(world.now - 300, MILLION, model="mystery-9")
     assert api.start() == 30
     world.run(180)
     (warning,) = world.team.texts()
-    assert "claude-opus-9" in warning
+    assert "mystery-9" in warning
 
 
 def test_charges_carry_key_workspace_and_model(api, world):
@@ -99,3 +100,20 @@ def test_a_row_in_another_shape_is_an_error_and_not_zero(api, world):
     del api.rows[0][1]["uncached_input_tokens"]
     api.start()
     assert "unexpected form" in world.status()["sources"]["api"]["error"]
+
+
+def test_an_unknown_count_is_announced_once_and_the_rest_still_counts(api, world):
+    api.use(world.now - 300, MILLION, server_tool_use={"code_execution_requests": 3})
+    assert api.start() == 3
+    world.run(180)
+    (warning,) = world.team.texts()
+    assert "server_tool_use.code_execution_requests" in warning
+
+
+def test_rows_of_two_regions_are_one_charge_that_can_be_priced_again(api, world):
+    for region in ("global", "us"):
+        api.use(world.now - 300, MILLION, model="claude-opus-9", inference_geo=region, speed="standard")
+    api.start()
+    (charge,) = world.config.sources["api"].build(world.config).read(Poll(world.now, world.now - 600, {})).charges
+    assert charge.id.endswith("/None/None/claude-opus-9/standard/0-200k/standard")
+    assert charge.estimated and sum(part.tokens for part in charge.usage) == charge.tokens == 2 * MILLION

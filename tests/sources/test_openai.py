@@ -79,7 +79,7 @@ def test_completions_are_priced(api, world, row, usd):
 @pytest.mark.parametrize(
     ("kind", "row", "usd", "announced"),
     [
-        ("completions", tokens(1_000_000, model="gpt-5.99"), 30, "gpt-5.99"),
+        ("completions", tokens(1_000_000, model="mystery-9"), 30, "mystery-9"),
         ("decisions", tokens(100_000, model="gpt-5.4"), 0.25, None),
         ("embeddings", {"input_tokens": 10**6, "num_model_requests": 9, "model": "text-embedding-3-small"}, 0.02, None),
         ("images", {"images": 10, "num_model_requests": 10, "model": "dall-e-3"}, 1.2, "dall-e-3 images"),
@@ -218,3 +218,11 @@ def test_a_host_clock_an_hour_behind_neither_hides_nor_invents_a_burst(api, worl
     api.calls += [api.now()] * 60
     world.run(60)
     assert world.rule()[0] == "tripped"
+
+
+def test_a_count_with_no_known_price_is_announced_and_the_rest_still_counts(api, world):
+    written = {"input_cache_write_tokens": 1000, "input_cache_write_12h_tokens": 1000, "input_uncached_tokens": 79_000}
+    api.add(world.now - 300, **tokens(80_000, 1500, model="gpt-4-turbo", **written))
+    assert api.watch() == 0.845
+    (warning,) = world.team.texts()
+    assert "completions.input_cache_write_12h_tokens" in warning

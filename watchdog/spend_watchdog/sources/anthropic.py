@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import SecretText, Url
 from spend_watchdog.core.charges import Charge, labels
+from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Notice, Poll, Reading, Source
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE, iso
@@ -16,12 +17,12 @@ from spend_watchdog.providers.http import HttpFailure
 from spend_watchdog.providers.keys import Lender, Moment
 from spend_watchdog.providers.paging import every_page
 from spend_watchdog.providers.prices import Pricer
-from spend_watchdog.sources.anthropic_usage import Usage
-from spend_watchdog.sources.buckets import Bucket, Range, read_series
-from spend_watchdog.sources.counts import Needed
+from spend_watchdog.providers.usage.anthropic import read_row
+from spend_watchdog.sources.buckets import Bucket, PricedRow, Range, read_series
 
 _REPORT = "v1/organizations/usage_report/messages"
-_GROUP_BY = ("api_key_id", "workspace_id", "model", "service_tier", "context_window", "speed")
+_GROUP_BY = ("api_key_id", "workspace_id", "model", "service_tier", "context_window")
+_SURCHARGES = ("speed", "inference_geo")  # Also grouped by, for as long as Anthropic accepts that.
 _SHOW_SPEED = {"anthropic-beta": "fast-mode-2026-02-01"}
 _LONG_CONTEXT = 200_001
 
@@ -43,12 +44,16 @@ class AnthropicSettings(SourceSettings, Lender):
         return AnthropicSource(self, Pricer(config))
 
 
-class _Row(Usage):
-    uncached_input_tokens: Needed
+class _Row(BaseModel, extra="allow"):
+    """Its other fields are left to the reader of usage."""
+
+    uncached_input_tokens: int
     api_key_id: str | None = None
     workspace_id: str | None = None
     model: str | None = None
+    service_tier: str | None = None
     context_window: str | None = None
+    speed: str | None = None
 
 
 class _Bucket(BaseModel):
@@ -91,7 +96,7 @@ class AnthropicSource(Source):
             "starting_at": iso(part.start),
             "bucket_width": part.width,
             "limit": part.limit,
-            "group_by[]": [name for name in _GROUP_BY if by_speed or name != "speed"],
+            "group_by[]": _GROUP_BY + _SURCHARGES if by_speed else _GROUP_BY,
             # It selects the buckets that end before it, so the last one needs a second to spare.
             **({"ending_at": iso(part.end + 1)} if part.end else {}),
         }
@@ -108,20 +113,23 @@ class AnthropicSource(Source):
 
         return every_page("Anthropic", page)
 
-    def _charge(self, row: _Row, start: float, end: float) -> tuple[Charge, Notice | None]:
-        counts = row.counts(row.uncached_input_tokens)
+    def _charge(self, row: _Row, start: float, end: float) -> PricedRow:
+        try:
+            report = read_row(dict(row))
+        except ValueError as error:
+            raise Failure(f"Anthropic answered in an unexpected form: {error}") from None
         # A row sums many requests, so its own size says nothing about the long-context price.
         size = 0 if row.context_window in (None, "0-200k") else _LONG_CONTEXT
-        usd, guess = self._pricer.price(
-            row.model, counts, start, provider="anthropic", request_size=size, variant=row.variant
-        )
+        cost = self._pricer.cost([part._replace(request_size=size) for part in report.parts], start)
         charge = Charge(
-            id=safe("/".join(str(getattr(row, name)) for name in _GROUP_BY)),
+            # Stored charges have ids of this form. Rows that differ only in their region are summed.
+            id=safe("/".join(str(getattr(row, name)) for name in (*_GROUP_BY, "speed"))),
             start=start,
             end=end,
-            usd=usd,
-            tokens=counts["input_tokens"] + counts["output_tokens"],
+            usd=cost.usd,
+            tokens=report.tokens,
             labels=labels(key=row.api_key_id, project=row.workspace_id or "default", model=row.model),
-            estimated=guess is not None,
+            estimated=bool(cost.guesses),
+            usage=cost.usage,
         )
-        return charge, guess
+        return charge, cost.guesses + report.notices

@@ -12,13 +12,15 @@ from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Finding, Notice, Poll, Reading, Source
 from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, dollars, duration
+from spend_watchdog.core.usage import Usage
 from spend_watchdog.providers.aws.account import Account
 from spend_watchdog.providers.aws.instances import batches
 from spend_watchdog.providers.aws.regions import Tour
 from spend_watchdog.providers.aws.settings import RegionalSourceSettings
-from spend_watchdog.providers.prices import Priced, Pricer
+from spend_watchdog.providers.prices import Pricer
+from spend_watchdog.providers.usage.report import unpriced
 from spend_watchdog.sources.aws_twins import counted_twice
-from spend_watchdog.sources.buckets import Bucket, Range, read_series
+from spend_watchdog.sources.buckets import Bucket, PricedRow, Range, read_series
 
 # Each namespace reports the same tokens under several sets of dimensions. Only this one is read.
 _DIMENSIONS = {"AWS/Bedrock": "ModelId", "AWS/BedrockMantle": "Model"}
@@ -93,7 +95,7 @@ class BedrockSource(Source):
         if reader.metrics:
             read_series(region, reader.buckets, poll, self._settings.lag, reading)
             reading.memo[f"profiles {region}"] = reader.profiles or None
-            reading.notices += reader.notices
+        reading.notices += reader.notices
         return reading
 
 
@@ -120,8 +122,8 @@ class _Region:
             counts[meaning] = max(counts[meaning], round(value))
         for (start, namespace, invoked), counts in usage.items():
             if any(counts.values()):
-                charge = self._charge(f"{namespace}/{invoked}", self._model(invoked), start, start + period, counts)
-                yield Bucket(start, start + period, [charge])
+                row = self._charge(f"{namespace}/{invoked}", self._model(invoked), start, start + period, counts)
+                yield Bucket.of(start, start + period, [row])
 
     def _period(self, part: Range) -> int:
         age = self._now - part.start if part.end else 0
@@ -130,9 +132,13 @@ class _Region:
     def _list_metrics(self) -> Iterator[_Metric]:
         for namespace, dimension in _DIMENSIONS.items():
             for metric in self._account.items("cloudwatch:ListMetrics", "Metrics", self._region, Namespace=namespace):
-                dimensions = metric.get("Dimensions", [])
-                if metric["MetricName"] in _MEANINGS and [d["Name"] for d in dimensions] == [dimension]:
-                    yield _Metric(namespace, dimensions[0]["Value"], metric["MetricName"])
+                name, dimensions = metric["MetricName"], metric.get("Dimensions", [])
+                if [d["Name"] for d in dimensions] != [dimension]:
+                    continue
+                if name in _MEANINGS:
+                    yield _Metric(namespace, dimensions[0]["Value"], name)
+                elif name.endswith(("Count", "Tokens")):  # Such as OutputImageCount. The rest are timings and errors.
+                    self.notices |= dict.fromkeys(unpriced([f"{namespace}.{name}"]))
 
     def _points(self, part: Range, period: int) -> Iterator[tuple[_Metric, float, float]]:
         # The open end reaches past the present, in case this host's clock is behind.
@@ -174,7 +180,7 @@ class _Region:
             if profile.get("models"):
                 self.profiles[profile["inferenceProfileId"]] = profile["models"][0]["modelArn"].rpartition("/")[2]
 
-    def _charge(self, id: str, model: str, start: float, end: float, counts: Mapping[str, int]) -> Charge:
+    def _charge(self, id: str, model: str, start: float, end: float, counts: Mapping[str, int]) -> PricedRow:
         # Bedrock's input count leaves out the cached tokens, and the pricer's includes them.
         sent = counts["input"] + counts["cache read"] + counts["cache write"]
         units = {
@@ -183,20 +189,11 @@ class _Region:
             "cache_read_tokens": counts["cache read"],
             "cache_write_tokens": counts["cache write"],
         }
-        usd, guess = self._price(model, units, start, sent / counts["calls"] if counts["calls"] else 0)
-        if guess:
-            self.notices[guess] = None
+        usage = Usage(model, units, "aws", request_size=sent / counts["calls"] if counts["calls"] else 0)
+        cost = self._pricer.cost([usage], start)
         tags = labels(region=self._region, model=model)
-        return Charge(id, start, end, usd, sent + counts["output"], counts["calls"], tags, bool(guess))
-
-    def _price(self, model: str, units: Mapping[str, int], at: float, request_size: float) -> Priced:
-        """At Bedrock's price, else at that of the model's maker."""
-        price = partial(self._pricer.price, counts=units, at=at, request_size=request_size)
-        priced = price(model, provider="aws")
-        maker, _, name = model.partition(".")
-        if priced.guess and name and not (makers := price(name, provider=maker)).guess:
-            return makers
-        return priced
+        charge = Charge(id, start, end, cost.usd, usage.tokens, counts["calls"], tags, bool(cost.guesses), cost.usage)
+        return charge, cost.guesses
 
 
 def _query(id: str, metric: _Metric, period: int) -> dict[str, object]:

@@ -10,6 +10,8 @@ from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration
 _CLOCK_TOLERANCE = 2 * MINUTE
 _LONGEST_GAP = 366 * DAY
 
+PricedRow = tuple[Charge, tuple[Notice, ...]]  # With what was guessed for its price, or left out of it.
+
 
 class Range(NamedTuple):
     start: int
@@ -27,13 +29,12 @@ class Bucket(NamedTuple):
     end: float
     charges: list[Charge]  # Their ids need only tell the rows of this bucket apart.
     served: float | None = None  # The provider's clock when it answered.
-    guesses: frozenset[Notice] = frozenset()
+    notices: frozenset[Notice] = frozenset()
 
     @classmethod
-    def of(cls, start: float, end: float, rows: list[tuple[Charge, Notice | None]], served: float | None) -> "Bucket":
-        """From priced rows, each with the guess that went into its price."""
+    def of(cls, start: float, end: float, rows: list[PricedRow], served: float | None = None) -> "Bucket":
         used = [charge for charge, _ in rows if charge.usd or charge.tokens or charge.calls]
-        return cls(start, end, used, served, frozenset(guess for _, guess in rows if guess))
+        return cls(start, end, used, served, frozenset(notice for _, notices in rows for notice in notices))
 
 
 def read_series(
@@ -51,7 +52,7 @@ def read_series(
             reading.covers[-1] = last._replace(end=max(last.end, bucket.end))
         else:
             reading.covers.append(Cover(f"{name}/", bucket.start, bucket.end))
-    reading.notices += sorted({guess for bucket in buckets for guess in bucket.guesses})
+    reading.notices += sorted({notice for bucket in buckets for notice in bucket.notices})
     # How far it has got goes by the provider's clock where it can, since this host's may be wrong.
     newest = max((bucket.end for bucket in fresh), default=0)
     reading.memo[name] = {
@@ -96,8 +97,15 @@ def _summed(name: str, bucket: Bucket) -> Iterable[Charge]:
     charges: dict[str, Charge] = {}
     for row in bucket.charges:
         if same := charges.get(row.id):
-            usd, tokens, calls = row.usd + same.usd, row.tokens + same.tokens, row.calls + same.calls
-            charges[row.id] = same._replace(usd=usd, tokens=tokens, calls=calls)
+            # A charge is priced again from its usage alone, so that must cover all of its money or none.
+            covered = all(each.usage or not each.usd for each in (same, row))
+            charges[row.id] = same._replace(
+                usd=same.usd + row.usd,
+                tokens=same.tokens + row.tokens,
+                calls=same.calls + row.calls,
+                estimated=same.estimated or row.estimated,
+                usage=same.usage + row.usage if covered else (),
+            )
         else:
             charges[row.id] = row._replace(id=f"{name}/{bucket.start:.0f}/{row.id}")
     return charges.values()

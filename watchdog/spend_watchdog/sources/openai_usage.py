@@ -10,7 +10,11 @@ from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Notice
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, dollars
-from spend_watchdog.providers.prices import Priced, Pricer
+from spend_watchdog.core.usage import Usage
+from spend_watchdog.providers.prices import Cost, Pricer
+from spend_watchdog.providers.usage.fields import FREE, UNPRICED, Table, counts_in, tier
+from spend_watchdog.providers.usage.report import unpriced
+from spend_watchdog.sources.buckets import PricedRow
 
 # List prices in micro-dollars, for what genai-prices does not cover.
 _IMAGE = {"dall-e-2": 20_000, "dall-e-3": 120_000}  # At their dearest size and quality.
@@ -22,7 +26,7 @@ _GIGABYTE_DAY = 100_000
 _Count = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(lambda value: value or 0)]
 
 
-class Row(BaseModel):
+class Row(BaseModel, extra="allow"):
     project_id: str | None = None
     api_key_id: str | None = None
     model: str | None = None
@@ -47,7 +51,18 @@ class Row(BaseModel):
     usage_bytes: _Count = 0
 
 
-def _tokens(row: Row, start: int, end: int, pricer: Pricer) -> Priced:
+OTHER_FIELDS: Table = {
+    "input_cache_write_12h_tokens": UNPRICED,
+    # What is left of a total once its dearer parts are taken out.
+    **dict.fromkeys(("input_uncached_tokens", "input_cache_write_30m_tokens"), FREE),
+    **dict.fromkeys(("input_text_tokens", "input_cached_text_tokens", "output_text_tokens"), FREE),
+    # Names that the rows are not grouped by.
+    **dict.fromkeys(("object", "user_id", "vector_store_id", "api_source", "source"), FREE),
+    **dict.fromkeys(("size", "context_level", "completion_window"), FREE),
+}
+
+
+def _tokens(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
     counts = {
         "input_tokens": row.input_tokens,
         "cache_read_tokens": row.input_cached_tokens,
@@ -61,50 +76,50 @@ def _tokens(row: Row, start: int, end: int, pricer: Pricer) -> Priced:
         "output_audio_tokens": row.output_audio_tokens,
         "output_image_tokens": row.output_image_tokens,
     }
-    variant = ("processing", "batch") if row.batch else ("service_tier", row.service_tier or "default")
     # Priced as one request, a minute of ordinary calls would get the long-context rate.
     mean = row.input_tokens / row.num_model_requests if row.num_model_requests else 0
-    return pricer.price(row.model, counts, start, provider="openai", request_size=mean, variant=(variant,))
+    variant = tier("batch" if row.batch else row.service_tier)
+    return pricer.cost([Usage(row.model, counts, "openai", variant, mean)], start)
 
 
-def _speech(row: Row, start: int, end: int, pricer: Pricer) -> Priced:
-    return pricer.price(row.model, {"input_characters": row.characters}, start, provider="openai")
+def _speech(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    return pricer.cost([Usage(row.model, {"input_characters": row.characters}, "openai")], start)
 
 
-def _transcription(row: Row, start: int, end: int, pricer: Pricer) -> Priced:
+def _transcription(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
     counts = {"audio_seconds": row.seconds, "input_audio_seconds": row.seconds}
-    return pricer.price(row.model, counts, start, provider="openai")
+    return pricer.cost([Usage(row.model, counts, "openai")], start)
 
 
-def _web_searches(row: Row, start: int, end: int, pricer: Pricer) -> Priced:
-    return Priced(pricer.price(row.model, {"web_searches": row.num_requests}, start, provider="openai").usd)
+def _web_searches(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    return Cost(pricer.cost([Usage(row.model, {"web_searches": row.num_requests}, "openai")], start).usd)
 
 
-def _images(row: Row, start: int, end: int, pricer: Pricer) -> Priced:
+def _images(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
     return _flat(row.images, _IMAGE.get(row.model or "", _OTHER_IMAGE), f"{safe(row.model or 'generated', 100)} images")
 
 
-def _code_sessions(row: Row, start: int, end: int, pricer: Pricer) -> Priced:
+def _code_sessions(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
     return _flat(row.num_sessions, _CODE_SESSION, "code interpreter sessions")
 
 
-def _file_searches(row: Row, start: int, end: int, pricer: Pricer) -> Priced:
-    return Priced(row.num_requests * _FILE_SEARCH)
+def _file_searches(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    return Cost(row.num_requests * _FILE_SEARCH)
 
 
-def _storage(row: Row, start: int, end: int, pricer: Pricer) -> Priced:
-    return Priced(round(row.usage_bytes / 2**30 * _GIGABYTE_DAY * (end - start) / DAY))
+def _storage(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    return Cost(round(row.usage_bytes / 2**30 * _GIGABYTE_DAY * (end - start) / DAY))
 
 
-def _flat(count: int, each: int, what: str) -> Priced:
+def _flat(count: int, each: int, what: str) -> Cost:
     text = f"OpenAI reports too little to price {what}, so as an estimate each counts {dollars(each)}"
-    return Priced(count * each, Notice(f"price {what}", text) if count else None)
+    return Cost(count * each, (Notice(f"price {what}", text),) if count else ())
 
 
 class Kind(NamedTuple):
     quantity: str  # The field that every row must have.
     group_by: tuple[str, ...]
-    price: Callable[[Row, int, int, Pricer], Priced]
+    price: Callable[[Row, int, int, Pricer], Cost]
     is_call: bool = True  # A tool's use is part of a call that `completions` has counted.
 
 
@@ -123,19 +138,22 @@ KINDS = {
 }
 
 
-def charge_for(name: str, row: Row, start: int, end: int, pricer: Pricer) -> tuple[Charge, Notice | None]:
+def charge_for(name: str, row: Row, start: int, end: int, pricer: Pricer) -> PricedRow:
     kind = KINDS[name]
     if kind.quantity not in row.model_fields_set:
         raise Failure(f"OpenAI answered in an unexpected form: a row of {name} has no {kind.quantity}")
-    usd, guess = kind.price(row, start, end, pricer)
+    cost = kind.price(row, start, end, pricer)
+    unknown: list[str] = []
+    counts_in(row.model_extra, OTHER_FIELDS, name, unknown)
     charge = Charge(
         id=safe(f"{row.project_id}/{row.api_key_id}/{row.model}/{row.batch}/{row.service_tier}"),
         start=start,
         end=end,
-        usd=usd,
+        usd=cost.usd,
         tokens=row.input_tokens + row.output_tokens,
         calls=row.num_model_requests if kind.is_call else 0,
         labels=labels(key=row.api_key_id, project=row.project_id, model=row.model),
-        estimated=guess is not None,
+        estimated=bool(cost.guesses),
+        usage=cost.usage,
     )
-    return charge, guess
+    return charge, cost.guesses + unpriced(unknown)

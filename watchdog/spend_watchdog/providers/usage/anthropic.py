@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from spend_watchdog.core.usage import Usage, Variant
 from spend_watchdog.providers.usage.fields import ELSEWHERE, FREE, Table, counts_in, text, tier
-from spend_watchdog.providers.usage.report import Report, not_counted
+from spend_watchdog.providers.usage.report import Report, unpriced
 from spend_watchdog.providers.usage.stated import COST_FIELDS, stated_cost
 
 _TOKENS: Table = {
@@ -35,6 +35,13 @@ USAGE: Table = {
     "fallback_credit": FREE,  # Says only whether a discount was given.
     "total_tokens": FREE,  # Added by relays.
 }
+# A row of the organization's usage report.
+ROW: Table = {
+    **USAGE,
+    "uncached_input_tokens": "uncached",
+    **dict.fromkeys(("model", "context_window"), ELSEWHERE),
+    **dict.fromkeys(("api_key_id", "workspace_id", "account_id", "service_account_id"), FREE),
+}
 # The kinds of iteration that write the reply. Any other kind is left out of the reply's own counts.
 _REPLYING = ("message", "fallback_message")
 
@@ -50,17 +57,24 @@ def read(reply: Mapping[str, Any], *, model: str | None = None, provider: str | 
     unknown: list[str] = []
     usage = reply.get("usage") or {}
     found = counts_in(usage, USAGE, "usage", unknown)
-    own = Usage(text(reply.get("model")) or model, units(found), provider, variant(usage))
+    own = Usage(text(reply.get("model")) or model, _units(found), provider, _variant(usage))
     if iterations := usage.get("iterations"):
         parts = _split(own, found, _iterations(iterations, own.model, unknown))
     else:
         parts = {"": own}
     stated = stated_cost(usage, unknown)
-    notices = not_counted(unknown) if unknown and stated is None else ()
+    notices = unpriced(unknown) if unknown and stated is None else ()
     return Report(tuple(parts.values()), tuple(parts), stated, notices)
 
 
-def units(found: Mapping[str, int]) -> dict[str, int]:
+def read_row(row: Mapping[str, Any]) -> Report:
+    """A row of the organization's usage report. Raises ValueError for a garbage count."""
+    unknown: list[str] = []
+    counts = _units(counts_in(row, ROW, "usage", unknown))
+    return Report((Usage(text(row.get("model")), counts, "anthropic", _variant(row)),), notices=unpriced(unknown))
+
+
+def _units(found: Mapping[str, int]) -> dict[str, int]:
     """In the pricer's terms, where input includes what was cached. At Anthropic it does not."""
     read, long = found.get("read", 0), found.get("written 1h", 0)
     written = max(found.get("written", 0), found.get("written 5m", 0) + long)
@@ -74,7 +88,7 @@ def units(found: Mapping[str, int]) -> dict[str, int]:
     }
 
 
-def variant(usage: Mapping[str, Any]) -> Variant:
+def _variant(usage: Mapping[str, Any]) -> Variant:
     found = tier(usage.get("service_tier"))
     if speed := text(usage.get("speed")):
         found += (("speed", speed[:20]),)
@@ -98,7 +112,7 @@ def _split(own: Usage, found: Mapping[str, int], iterations: list[_Iteration]) -
     declined: Counter[str] = Counter()  # By models that handed the request on to a fallback.
     largest = 0
     for index, each in enumerate(iterations):
-        counts = units(each.found)
+        counts = _units(each.found)
         if each.kind in _REPLYING:
             if each.model == replying[-1].model:
                 served.update(each.found)
@@ -111,7 +125,7 @@ def _split(own: Usage, found: Mapping[str, int], iterations: list[_Iteration]) -
         parts[name] = Usage(each.model, counts, own.provider, context)
     if replying:
         # Whether or not the reply's own counts include the declined attempts, each token counts once.
-        counts = units((Counter(found) - declined) | served)
+        counts = _units((Counter(found) - declined) | served)
         model = replying[-1].model if replying[-1].kind == "fallback_message" else own.model
         parts[""] = own._replace(model=model, counts=counts, request_size=largest or None)
     return parts

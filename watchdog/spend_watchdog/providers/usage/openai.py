@@ -19,7 +19,7 @@ from spend_watchdog.providers.usage.fields import (
     text,
     tier,
 )
-from spend_watchdog.providers.usage.report import Report, not_counted
+from spend_watchdog.providers.usage.report import Report, unpriced
 from spend_watchdog.providers.usage.stated import COST_FIELDS, stated_cost
 
 _INPUT_DETAILS: Table = {
@@ -128,7 +128,7 @@ def read(reply: Mapping[str, Any], *, model: str | None = None, provider: str | 
         unknown.append("usage.num_server_side_tools_used")
     stated = stated_cost(usage, unknown)
     if unknown:
-        notices += not_counted(unknown)
+        notices += unpriced(unknown)
     return Report(tuple(parts.values()), tuple(parts), stated, tuple(notices) if stated is None else ())
 
 
@@ -146,7 +146,7 @@ def _units(found: Mapping[str, int]) -> dict[str, int]:
         sent += cached
     if total > sent + received and sent:  # Codex logs a full context window as a total with no input.
         received = total - sent
-    elif reasoning > received and total != sent + received:
+    elif reasoning > received and (not total or total != sent + received):
         received += reasoning
     return counts | {"input_tokens": sent, "output_tokens": received}
 

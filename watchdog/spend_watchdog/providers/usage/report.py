@@ -27,8 +27,8 @@ class Report(NamedTuple):
         return sum(part.tokens for part in self.parts)
 
 
-def not_counted(fields: Iterable[str]) -> tuple[Notice, ...]:
+def unpriced(fields: Iterable[str]) -> tuple[Notice, ...]:
     """A warning for each field that shows some use and has no price."""
     names = [safe(field, 100) for field in sorted(set(fields))[:_MOST_NOTICES]]
-    text = "is reported, but has no known price and is not counted. The true spend may be higher"
+    text = "is reported, but its price is not known, so the true spend may be higher than what is counted"
     return tuple(Notice(f"usage {name}", f"{name} {text}") for name in names)
