@@ -99,7 +99,7 @@ PICTURE: Table = {
 }
 TOOL_USAGE: Table = {"web_search": {"num_requests": "web_searches"}, "image_gen": ELSEWHERE}
 
-_PICTURE_MODEL = "gpt-image-2"  # Where the reply's `tools` name none.
+_PICTURE_MODEL = "gpt-image-2.6-sunburst"  # OpenAI's default, for a reply whose `tools` name none.
 # Output tokens of a large picture, for a reply that shows one without its usage.
 _PICTURE_TOKENS = {"low": 400, "medium": 1_600}
 _BEST_PICTURE_TOKENS = 6_200
