@@ -106,6 +106,8 @@ def _iterations(entries: object, model: str | None, unknown: list[str]) -> list[
 
 def _split(own: Usage, found: Mapping[str, int], iterations: list[_Iteration]) -> dict[str, Usage]:
     """The reply's own part, and one for each iteration that is billed beside it, by their names."""
+    if len(iterations) == 1 and iterations[0].kind == "message" and iterations[0].found.items() <= found.items():
+        return {"": own}  # Most replies are like this, and the sums below would triple the time to read one.
     replying = [each for each in iterations if each.kind in _REPLYING]
     parts = {"": own}
     served: Counter[str] = Counter()
