@@ -19,6 +19,7 @@ from spend_watchdog.providers.paging import every_page
 from spend_watchdog.providers.prices import Pricer
 from spend_watchdog.providers.usage.anthropic import read_row
 from spend_watchdog.sources.buckets import Bucket, PricedRow, Range, read_series
+from spend_watchdog.sources.named_keys import NamedKeys
 
 _REPORT = "v1/organizations/usage_report/messages"
 _GROUP_BY = ("api_key_id", "workspace_id", "model", "service_tier", "context_window")
@@ -41,7 +42,7 @@ class AnthropicSettings(SourceSettings, Lender):
         return Anthropic(root, self.admin_key, deadline=min(30, max(10, self.every)))
 
     def build(self, config: Config) -> Source:
-        return AnthropicSource(self, Pricer(config))
+        return NamedKeys(AnthropicSource(self, Pricer(config)), self, config)
 
 
 class _Row(BaseModel, extra="allow"):

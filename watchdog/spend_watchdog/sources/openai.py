@@ -16,6 +16,7 @@ from spend_watchdog.providers.openai import BASE_URL, OpenAI
 from spend_watchdog.providers.paging import every_page
 from spend_watchdog.providers.prices import Pricer
 from spend_watchdog.sources.buckets import Bucket, Range, read_series
+from spend_watchdog.sources.named_keys import NamedKeys
 from spend_watchdog.sources.openai_usage import KINDS, Row, charge_for
 
 _MAIN = "completions"
@@ -36,7 +37,7 @@ class OpenAISettings(SourceSettings, Lender):
         return OpenAI(self.base_url, self.admin_key, deadline=min(30, max(10, self.every)))
 
     def build(self, config: Config) -> Source:
-        return OpenAISource(self, Pricer(config))
+        return NamedKeys(OpenAISource(self, Pricer(config)), self, config)
 
 
 class _Bucket(BaseModel):
