@@ -15,7 +15,7 @@ from spend_watchdog.config import locations, variables
 from spend_watchdog.config.document import Document
 from spend_watchdog.config.kinds import KINDS, settings_class
 from spend_watchdog.config.rules import RuleSettings, dangling_names, fit_mistakes, rule_cautions, shape_mistakes
-from spend_watchdog.config.settings import AlertSettings, Config, ModelPrice, Part, Settings
+from spend_watchdog.config.settings import Config, ModelPrice, Part, Settings
 from spend_watchdog.config.values import FilePath, PriceListUrl, SecretUrl, Unset, Zone, choice, suggestion, typed
 from spend_watchdog.core.rules import Rule
 
@@ -99,11 +99,6 @@ def load(path: Path, *, secrets: bool = True, alerts: bool = True) -> Config:
     stopped = {name for rule in config.rules.values() for name in rule.stop}
     cautions += [f"no rule stops target {name}" for name in config.targets if name not in stopped]
     return replace(config, cautions=tuple(cautions))
-
-
-def load_alerts_and_prices(path: Path) -> tuple[dict[str, AlertSettings], dict[str, ModelPrice]]:
-    config = load_for_exec(path)
-    return dict(config.alerts), dict(config.prices)
 
 
 def load_for_exec(path: Path) -> Config:

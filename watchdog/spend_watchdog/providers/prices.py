@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
@@ -40,11 +40,6 @@ _ANY_OTHER_UNIT = 10_000
 _TIER_NAMES = {"standard": "default", "flex_discount": "flex", "priority_on_demand": "priority"}
 _PRICE_SLOT = 1800  # Prices change at midnights, and for a few providers on the half hour.
 _LONGEST_NAME = 300  # The agent chooses the name, and must not be able to stall the lookup with a huge one.
-
-
-class Priced(NamedTuple):
-    usd: int
-    guess: Notice | None = None  # Present if the figure is an estimate.
 
 
 class Cost(NamedTuple):
@@ -94,19 +89,6 @@ class Pricer:
 
     def knows(self, model: str, at: float) -> bool:
         return self._tariff(price_list(self._saved_list), Usage(model, {}), at).guess is None
-
-    def price(
-        self,
-        model: str | None,
-        counts: Mapping[str, int],
-        at: float,
-        *,
-        provider: str | None = None,
-        request_size: float | None = None,
-        variant: Variant = (),
-    ) -> Priced:
-        usd, guesses, _ = self.cost([Usage(model, counts, provider, variant, request_size)], at)
-        return Priced(usd, guesses[0] if guesses else None)
 
     def _tariff(self, listing: PriceList, usage: Usage, at: float) -> _Tariff:
         model = (usage.model or "")[:_LONGEST_NAME]
