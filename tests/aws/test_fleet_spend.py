@@ -177,8 +177,9 @@ def test_an_unread_region_keeps_its_fleet_and_is_corrected_afterwards(aws, fleet
     world.run(10 * MINUTE)
     fleet.stop(far)
     world.run(30 * MINUTE)
-    world.restart()
     assert (rate(world), spent(world)) == (12, 8)
+    world.restart()  # The rate counts only what this run has seen.
+    assert (rate(world), spent(world)) == (6, 8)
     assert "ap-southeast-1 unread: access denied: missing permission ec2:DescribeInstances" in error(world)
     assert any("partly blind" in text for text in world.team.texts("warning"))
     mend()

@@ -8,7 +8,7 @@ import pytest
 
 from spend_watchdog.config.load import load
 from spend_watchdog.core.units import MINUTE
-from spend_watchdog.daemon import inspection
+from spend_watchdog.daemon import checking
 from spend_watchdog.providers.aws import metadata
 from spend_watchdog.rehearsal.loopback import Response
 from tests.support.aws import FAR, HOME
@@ -308,7 +308,7 @@ def test_or_from_the_metadata_service_unless_that_is_disabled(aws, trip, serve, 
 def check(watch, target, source="type: aws-ec2, regions: us-east-1", limit="$1000/h"):
     """`watch` only loads the config here: its own engine has scripted parts."""
     world = watch(f"burn: {{sources: ec2, rate: {limit}, stop: it}}", {"ec2": source}, {"it": target}, None, False)
-    return inspection.check(load(world.config.path))[1]["it"].public()
+    return checking.check(load(world.config.path))[1]["it"].public()
 
 
 def test_check_shows_what_would_stop_and_what_it_could_prove_and_changes_nothing(aws, watch):

@@ -67,7 +67,7 @@ def test_a_tally_forgets_what_has_left_its_reach():
 )
 @pytest.mark.parametrize("unit", ["day", "week", "month"])
 def test_periods_tile_the_year_and_a_span_loses_nothing_across_them(zone, unit):
-    period, tally = Period(unit, ZoneInfo(zone)), PeriodTally(Period(unit, ZoneInfo(zone)))
+    period, tally = Period(unit, ZoneInfo(zone)), PeriodTally(Period(unit, ZoneInfo(zone)), lag=0)
     start = period.start(START)
     while start < START + 366 * 86400:
         assert period.around(start)[0] == start
@@ -82,6 +82,6 @@ def test_periods_tile_the_year_and_a_span_loses_nothing_across_them(zone, unit):
 
 
 def test_a_span_over_midnight_is_shared_between_the_days():
-    tally = PeriodTally(Period("day", UTC))
+    tally = PeriodTally(Period("day", UTC), lag=0)
     tally.add(Charge("", 86400 - 3600, 86400 + 3 * 3600, 0), 100, 1)
     assert tally.totals == {0: 25, 86400: 75}

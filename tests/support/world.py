@@ -44,12 +44,13 @@ class ScriptedSource(Source):
         self.failure = None
         self.running = None
         self.polls = []
+        self.extra = {}  # More fields of each reading.
 
     def read(self, poll):
         self.polls.append(poll.now)
         if self.failure:
             raise self.failure
-        return Reading(list(self.charges.values()), running=self.running)
+        return Reading(list(self.charges.values()), running=self.running, **self.extra)
 
 
 class ScriptedTarget(Target):
@@ -111,12 +112,17 @@ SCRIPTED = {
 }
 
 
+class WithoutHistory(SCRIPTED["sources"][0]):
+    has_history = False
+
+
 class World:
     def __init__(self, path):
         self.folder = path
         self.runtime = VirtualRuntime(moment("12:00"))
         self.parts = {}
         self.engine = None
+        self.latency = {}  # By job, as in "source api": how long its answer takes.
         self._ids = count()
 
     def __getattr__(self, name):
@@ -133,7 +139,8 @@ class World:
             swapped = dict(getattr(self.config, section))
             for name in swapped.keys() - set(real):
                 shared = {key: value for key, value in swapped[name] if key in settings.model_fields}
-                swapped[name] = settings.model_construct(**shared, part=self.parts.setdefault(name, part()))
+                scripted = settings if getattr(swapped[name], "has_history", True) else WithoutHistory
+                swapped[name] = scripted.model_construct(**shared, part=self.parts.setdefault(name, part()))
             self.config = replace(self.config, **{section: swapped})
         self.restart(down_for=moment(at) - self.now if at else 0)
 
@@ -141,6 +148,7 @@ class World:
         """As after `kill -9`: nothing is saved on the way out."""
         self.close()
         self.runtime = VirtualRuntime(self.now + down_for)
+        self.runtime.latency = self.latency
         folder.prepare(self.config.state_dir)
         self.store = Store(self.config.state_dir, writable=True)
         self.engine = Engine(self.config, self.store, self.runtime)

@@ -1,14 +1,16 @@
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from spend_watchdog.cli.common import config_option, json_option, load_config, print_json
 from spend_watchdog.config.values import parse_money, parse_price, parse_rate
-from spend_watchdog.core.text import safe
+from spend_watchdog.core.text import listed, safe
 from spend_watchdog.core.units import dollars
+from spend_watchdog.daemon import inspection
 from spend_watchdog.rehearsal.simulation import report, scenario
 from spend_watchdog.rehearsal.simulation.assumptions import watched
 from spend_watchdog.rehearsal.simulation.play import worst
@@ -59,6 +61,10 @@ def command(names: tuple[str, ...], path: Path | None, rate: int | None, max_los
       spend-watchdog simulate fast-loop --max-loss 100
     """
     config = load_config(path, secrets=False)
+    if idle := inspection.idle_rules(config):
+        text = f"Left out: {listed(idle)}, whose where matches none of the spend so far. See spend-watchdog check."
+        click.secho(text + ("" if as_json else "\n"), fg="yellow", err=as_json)
+        config = replace(config, rules={name: rule for name, rule in config.rules.items() if name not in idle})
     scenarios = scenario.find(names if names or rate else list(scenario.BUILT_IN))
     if rate:
         name = "--rate" if "rate" in scenarios else "rate"

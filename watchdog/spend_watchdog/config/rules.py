@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import combinations
+from os.path import expanduser
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -57,7 +58,7 @@ class RuleSettings(Settings):
             within=self.within,
             per=Period(self.per, config.zone) if self.per else None,
             lag=max((config.sources[s].lag for s in self.sources if s in config.sources), default=0),
-            where={label: frozenset(values) for label, values in self.where.items()},
+            where={label: frozenset(map(expanduser, values)) for label, values in self.where.items()},
             each=self.each,
             warn_at=tuple(sorted(set(usual_warnings if self.warn_at is None else self.warn_at))),
             stop=tuple(dict.fromkeys(self.stop)),

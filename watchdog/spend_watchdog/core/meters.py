@@ -8,7 +8,7 @@ from typing import Any
 
 from spend_watchdog.core.charges import Entry, Gauge
 from spend_watchdog.core.periods import Period
-from spend_watchdog.core.rules import Resume, Rule, Verdict
+from spend_watchdog.core.rules import EVERYTHING, Resume, Rule, Verdict, latest_resume
 from spend_watchdog.core.tallies import PeriodTally, RepeatTally, RollingTally
 
 
@@ -45,12 +45,17 @@ class ChargeMeter(Meter):
 
     def add(self, group: str, entry: Entry, sign: int) -> None:
         """Count a charge, or with a `sign` of -1 take it out again."""
-        charge, resume = entry.charge, self.resumes.get(group)
-        amount = resume.counts(entry, self.rule) if resume else charge.amount(self.rule.measure)
+        charge, amount = entry.charge, self.counts(entry)
         if amount:
             self._tallies[group].add(charge, amount, sign)
             if charge.estimated and self.rule.measure == "spend":
                 self._last_estimate[group] = max(charge.end, self._last_estimate.get(group, 0))
+
+    def counts(self, entry: Entry) -> int:
+        """How much of a charge counts: all of it, unless a resume has drawn a line under it."""
+        if self.resumes and (resume := latest_resume(self.resumes, self.rule, entry.charge.labels)):
+            return resume.counts(entry, self.rule)
+        return entry.charge.amount(self.rule.measure)
 
     def clear(self, group: str) -> None:
         self._tallies.pop(group, None)
@@ -87,27 +92,27 @@ class PeriodMeter(ChargeMeter):
     _tallies: defaultdict[str, PeriodTally]
 
     def __init__(self, rule: Rule, resumes: Mapping[str, Resume], period: Period) -> None:
-        super().__init__(rule, resumes, partial(PeriodTally, period))
+        super().__init__(rule, resumes, partial(PeriodTally, period, rule.lag))
         self._period = period
 
     def verdicts(self, now: float) -> list[Verdict]:
         current, oldest = self._period.start(now), self.rule.reaches_back_to(now)
         found = []
-        for group in sorted({*self._tallies, *self.resumes}):
+        resumed = (group for group in self.resumes if bool(group) == bool(self.rule.each))
+        for group in sorted({*self._tallies, *resumed}):
             tally = self._tallies[group]
             tally.forget_before(oldest)
             found.append(Verdict(group, tally.totals.get(current, 0), self.limit(group, now), current))
-            found += [
-                Verdict(group, total, self.limit(group, start), start, late=True)
-                for start, total in tally.totals.items()
-                if start < current
-            ]
+            for start, total in tally.totals.items():
+                if start < current:
+                    limit = self.limit(group, start)
+                    found.append(Verdict(group, total, limit, start, True, total - tally.last_part[start] >= limit))
             if not tally.totals:
                 del self._tallies[group]
         return found
 
     def limit(self, group: str, now: float) -> int:
-        resume = self.resumes.get(group)
+        resume = self.resumes.get(group) or self.resumes.get(EVERYTHING)
         if resume and resume.allow and self._period.start(resume.at) == self._period.start(now):
             return resume.allow
         return self.rule.limit

@@ -99,6 +99,7 @@ class Found:
     things: list[Thing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # What was spared or still bills, and why.
     problems: list[str] = field(default_factory=list)  # Where it could not look. The target is `failed`.
+    names: dict[str, str] = field(default_factory=dict)  # As in a reading, for a source that reports only ids.
 
 
 @dataclass(frozen=True)

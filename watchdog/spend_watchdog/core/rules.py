@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
+from unicodedata import normalize
 
 from spend_watchdog.core.charges import Entry, Labels
 from spend_watchdog.core.periods import Period
@@ -12,6 +14,11 @@ from spend_watchdog.core.units import DAY, Measure
 EVERYTHING = ""
 UNLABELLED = "(none)"
 WHOLE_RUN = 3650 * DAY  # The window of a rule made by `exec`. No config can name one so long.
+
+
+def spelling(value: str) -> str:
+    """One form for label values that mean the same: a folder's closing slash, and accents typed in two ways."""
+    return normalize("NFC", value).rstrip("/") or value
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,15 @@ class Rule:
     stop_when_blind: bool = False
     auto_resume: bool = False
 
+    @cached_property
+    def wanted(self) -> dict[str, frozenset[str]]:
+        """`where`, in the spelling in which values are compared."""
+        return {label: frozenset(map(spelling, values)) for label, values in self.where.items()}
+
     def group_of(self, labels: Labels) -> str | None:
         """The group in which a charge with these labels counts, or None if `where` leaves it out."""
         values = dict(labels)
-        if any(values.get(label) not in wanted for label, wanted in self.where.items()):
+        if any(spelling(values.get(label, "")) not in wanted for label, wanted in self.wanted.items()):
             return None
         return values.get(self.each, UNLABELLED) if self.each else EVERYTHING
 
@@ -56,6 +68,7 @@ class Resume:
     at: float
     serial: int  # Of the last reading before it.
     allow: int | None = None  # The limit for the rest of the period that holds `at`.
+    each: str | None = None  # The label whose value the group was. Format 1 did not store it.
 
     def counts(self, entry: Entry, rule: Rule) -> int:
         """How much of a charge is new spend."""
@@ -67,6 +80,17 @@ class Resume:
         return 0
 
 
+def latest_resume(resumes: Mapping[str, Resume], rule: Rule, labels: Labels) -> Resume | None:
+    """The last line drawn under a charge with these labels. It stays where it is if the rule's `each` is edited."""
+    values = dict(labels)
+    found = []
+    for group in (EVERYTHING, UNLABELLED, *values.values()):
+        resume = resumes.get(group)
+        if resume and (group == EVERYTHING or values.get(resume.each or rule.each or "", UNLABELLED) == group):
+            found.append(resume)
+    return max(found, key=lambda resume: resume.at, default=None)
+
+
 class Verdict(NamedTuple):
     """Where one group stands against its limit."""
 
@@ -75,6 +99,7 @@ class Verdict(NamedTuple):
     limit: int
     period: float | None = None  # Its start, for a `per` rule.
     late: bool = False  # The period is over, but data for it may still arrive.
+    crossed_early: bool = False  # The period is over, and was at its limit without any of the late data.
 
     @property
     def crossed(self) -> bool:

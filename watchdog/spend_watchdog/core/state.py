@@ -108,6 +108,8 @@ class Sight:
     running: list[Gauge] = field(default_factory=list)
     running_seen: float = 0
     names: dict[str, str] = field(default_factory=dict)  # A label value to its human name.
+    first_read: float | None = None  # Format 1 did not store it.
+    faults: list[str] = field(default_factory=list)  # What is wrong although it can be read.
 
 
 @dataclass

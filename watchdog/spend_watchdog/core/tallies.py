@@ -118,23 +118,30 @@ def _whole(fine: int) -> int:
 class PeriodTally:
     """The total of each calendar period, by the period's start."""
 
-    def __init__(self, period: Period) -> None:
+    def __init__(self, period: Period, lag: float) -> None:
         self._period = period
+        self._lag = lag
         self.totals: defaultdict[float, int] = defaultdict(int)
+        # Of each total, what was spent in the period's last `lag`, and so may be reported after its end.
+        self.last_part: defaultdict[float, int] = defaultdict(int)
 
     def add(self, charge: Charge, amount: int, sign: int) -> None:
         start, end = self._period.around(charge.start)
         before = 0
-        while end < charge.end:
+        while True:
             share = charge.share_before(end, amount)
             self.totals[start] += sign * (share - before)
+            if charge.end >= end - self._lag:
+                self.last_part[start] += sign * (share - max(before, charge.share_before(end - self._lag, amount)))
+            if charge.end <= end:
+                return
             before = share
             start, end = self._period.around(end)
-        self.totals[start] += sign * (amount - before)
 
     def forget_before(self, first: float) -> None:
         for start in [start for start in self.totals if start < first]:
             del self.totals[start]
+            self.last_part.pop(start, None)
 
 
 class RepeatTally:

@@ -1,6 +1,6 @@
 """Keeps every rule's meter equal to the ledger, so that judging never reads the database."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
@@ -8,14 +8,15 @@ from functools import lru_cache
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Charge, Entry, Labels
 from spend_watchdog.core.meters import ChargeMeter, Meter, RateMeter, meter_for
-from spend_watchdog.core.ports import Reading
-from spend_watchdog.core.rules import Rule
+from spend_watchdog.core.ports import KEY_IDS, Reading
+from spend_watchdog.core.rules import Rule, spelling
 from spend_watchdog.core.state import Incident
 from spend_watchdog.core.units import MINUTE
 from spend_watchdog.store.store import Store
 
 # Calls in flight at a stop, and the rest of its minute's bucket, are no sign that it failed.
 SETTLING = MINUTE
+_MOST_VALUES = 1000  # Of one label, kept to suggest what a `where` may have meant.
 
 _Routes = Callable[[str, Labels], list[tuple[ChargeMeter, str]]]
 
@@ -27,6 +28,8 @@ class Books:
         self._clock_ahead: dict[str, float] = {}
         self.meters: dict[str, Meter] = {}
         self._leaks: dict[tuple[str, str], tuple[float, int]] = {}  # By rule and group: since when, how much.
+        # By source and label, for the labels that a `where` names: the values that have been reported.
+        self.label_values: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         # The meters that count a source's charges with these labels, each with the group that they fall in.
         self.routes: _Routes = lru_cache(maxsize=4096)(self._find_routes)
         self.rebuild(now)
@@ -46,22 +49,25 @@ class Books:
         for source in self._config.sources:
             for entry in self._store.ledger.entries(source, min(leaks_since, self.needed_since(source, now))):
                 self._count(source, entry, 1)
-            self._show_running(source)
+            self.show_running(source)
 
     def needed_since(self, source: str, now: float) -> float:
         rules = (meter.rule for meter in self.meters.values() if source in meter.rule.sources)
         return min((rule.reaches_back_to(now) for rule in rules), default=now)
 
     def record(self, source: str, reading: Reading, now: float) -> None:
+        key_ids = self._key_ids(source)
         for old, new in self._store.ledger.record(source, reading, now):
             if old:
                 self._count(source, old, -1)
             if new:
                 self._count(source, new, 1)
         if reading.running is not None:
-            self._show_running(source)
+            self.show_running(source)
         if abs(reading.clock_ahead - self._clock_ahead.get(source, 0)) > MINUTE:
             self._clock_ahead[source] = reading.clock_ahead
+            self.rebuild(now)
+        elif self._key_ids(source) != key_ids:
             self.rebuild(now)
 
     def watch_for_leak(self, incident: Incident) -> None:
@@ -84,20 +90,36 @@ class Books:
             for group, gauge in meter.running():
                 shares[gauge.labels] += gauge.hourly if group == incident.group else 0
         elif isinstance(meter, ChargeMeter):
-            rule, resume = meter.rule, meter.resumes.get(incident.group)
+            rule = meter.rule
             since = rule.reaches_back_to(incident.opened) if incident.period is None else incident.period
             for source in rule.sources:
                 for entry in self._store.ledger.entries(source, since):
-                    amount = resume.counts(entry, rule) if resume else entry.charge.amount(rule.measure)
+                    amount = meter.counts(entry)
                     shares[entry.charge.labels] += amount - entry.charge.share_before(since, amount)
             shares = Counter({key: n for key, n in shares.items() if rule.group_of(key) == incident.group})
         return +shares
 
     def _widened(self, rule: Rule) -> Rule:
-        """To a host whose clock runs ahead, fresh data looks that much later than it is."""
-        return replace(rule, lag=rule.lag + max(self._clock_ahead.get(name, 0) for name in rule.sources))
+        """The rule with what only its sources can tell: the ids of the keys that it names, and the clock's error."""
+        where = dict(rule.where)
+        if keys := where.get("key"):
+            where["key"] = keys | {id for s in rule.sources for name, id in self._key_ids(s).items() if name in keys}
+        # To a host whose clock runs ahead, fresh data looks that much later than it is.
+        return replace(rule, where=where, lag=rule.lag + max(self._clock_ahead.get(s, 0) for s in rule.sources))
+
+    def _key_ids(self, source: str) -> dict[str, str]:
+        return dict(self._store.ledger.memo(source).get(KEY_IDS, {}))
+
+    def _note_values(self, source: str, labels: Labels) -> None:
+        for meter in self.meters.values():
+            for label, value in labels if source in meter.rule.sources else ():
+                if (wanted := meter.rule.wanted.get(label)) is not None:
+                    values, value = self.label_values[source, label], spelling(value)
+                    if value in wanted or len(values) < _MOST_VALUES:
+                        values.add(value)
 
     def _find_routes(self, source: str, labels: Labels) -> list[tuple[ChargeMeter, str]]:
+        self._note_values(source, labels)
         return [
             (meter, group)
             for meter in self.meters.values()
@@ -112,8 +134,10 @@ class Books:
                 since, total = self._leaks[key]
                 self._leaks[key] = since, total + sign * _spent_after(since, entry.charge, meter.rule)
 
-    def _show_running(self, source: str) -> None:
+    def show_running(self, source: str) -> None:
         if sight := self._store.sights.get(source):
+            for gauge in sight.running:
+                self._note_values(source, gauge.labels)
             for meter in self.meters.values():
                 if isinstance(meter, RateMeter) and source in meter.rule.sources:
                     meter.show(source, sight.running, sight.running_seen)

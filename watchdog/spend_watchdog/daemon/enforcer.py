@@ -142,6 +142,8 @@ class Enforcer:
     def _record(self, lane: _Lane, incident: Incident, found: Found, outcome: Outcome) -> None:
         context, target, stop = self._context, self.targets[lane.target], incident.stops[lane.target]
         first, problems, summary = stop.state == "stopping", stop.problems, stop.summary
+        if (name := found.names.get(incident.group)) and (rule := context.config.rules.get(incident.rule)):
+            context.store.sights[rule.sources[0]].names[incident.group] = safe(name, 60)
         if context.config.dry_run:
             stops.rehearsed(stop, target, found)
         else:

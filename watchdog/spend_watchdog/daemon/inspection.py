@@ -1,17 +1,15 @@
-"""What `status`, `check`, `resume` and `ack` do with an engine of their own."""
+"""What `status`, `resume` and `ack` do with an engine of their own."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.failure import Failure
-from spend_watchdog.core.ports import Finding, Sweep, Target
-from spend_watchdog.core.text import counted, safe
 from spend_watchdog.core.units import duration
-from spend_watchdog.daemon import mailbox
+from spend_watchdog.daemon import coverage, mailbox
 from spend_watchdog.daemon.engine import Engine
 from spend_watchdog.daemon.live import LiveRuntime
 from spend_watchdog.daemon.resuming import account
@@ -25,17 +23,6 @@ _REPLY_WAIT = 75
 _PICKUP_WAIT = 10
 
 RunUntil = Callable[[Callable[[], bool]], None]
-
-
-@dataclass
-class TargetCheck:
-    summary: str = ""
-    would_stop: list[str] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-
-    def public(self) -> dict[str, list[str]]:
-        lists = (("proven", True), ("warnings", None), ("faults", False))
-        return {"would_stop": self.would_stop} | {k: [f.text for f in self.findings if f.ok is ok] for k, ok in lists}
 
 
 @contextmanager
@@ -54,7 +41,8 @@ def opened(config: Config, *, writable: bool = False) -> Iterator[tuple[Engine, 
 
 def status(config: Config) -> Snapshot:
     give_up = time.monotonic() + _FIRST_PASS_WAIT
-    while running := folder.daemon_pid(config.state_dir) is not None:
+    # In a folder that has turned read-only, the daemon's last snapshot may be the last that it can write.
+    while (running := folder.daemon_pid(config.state_dir) is not None) and os.access(config.state_dir, os.W_OK):
         latest = mailbox.read_status(config.state_dir)
         if latest and latest[1] <= _STALE:
             if latest[0].config_modified != config.modified:
@@ -68,7 +56,9 @@ def status(config: Config) -> Snapshot:
         time.sleep(0.05)
     with opened(config) as (engine, _):
         found = snapshot(engine, running=running)
-    found.faults += ["the daemon has not written its status, so this may be out of date. Is the disk full?"] * running
+    if running:
+        why = "Is the disk full? Is state_dir read-only?"
+        found.faults.append(f"the daemon has not written its status, so this may be out of date. {why}")
     return found
 
 
@@ -82,36 +72,13 @@ def unread(config: Config) -> Snapshot:
         return snapshot(Engine(config, store, runtime), running=running)
 
 
-def check(config: Config) -> tuple[Snapshot, dict[str, TargetCheck]]:
-    """Read every source once and list what each target would stop. Nothing is saved or sent."""
-    running = folder.daemon_pid(config.state_dir) is not None
-    with opened(config) as (engine, run_until):
-        runtime, targets = engine.context.runtime, engine.enforcer.targets
-        engine.judge.reconcile()
-        checks: dict[str, TargetCheck] = {}
-        probes: dict[str, list[Finding]] = {}
-
-        def checked(name: str, result: TargetCheck | Failure) -> None:
-            if isinstance(result, Failure):
-                result = TargetCheck("cannot be checked", [], [Finding(False, str(result))])
-            checks[name] = result
-
-        def probed(name: str, result: list[Finding] | Failure) -> None:
-            probes[name] = [Finding(False, str(result))] if isinstance(result, Failure) else result
-
-        for name, target in targets.items():
-            runtime.start(f"target {name}", partial(_check_target, target), partial(checked, name), target.deadline)
-        for reader in engine.readers.values():
-            reader.read_once()
-        run_until(lambda: all(reader.finished for reader in engine.readers.values()))
-        for name, reader in engine.readers.items():
-            runtime.start(f"source {name}", reader.source.probe, partial(probed, name), reader.source.deadline)
-        run_until(lambda: len(checks) == len(targets) and len(probes) == len(engine.readers))
-        found = snapshot(engine, running=running)
-    for name in config.sources:
-        for ok, text in probes[name]:
-            (found.faults if ok is False else found.warnings).append(f"source {name}: {safe(text)}")
-    return found, {name: checks[name] for name in config.targets}
+def idle_rules(config: Config) -> list[str]:
+    """The rules whose `where` leaves out all the stored spend. With no state that can be read, none."""
+    if any(rule.where for rule in config.rules.values()):
+        with suppress(Failure, OSError), opened(config) as (engine, _):
+            meters = engine.context.books.meters
+            return [name for name, meter in meters.items() if coverage.counts_nothing(engine.context, meter.rule)]
+    return []
 
 
 def submit(config: Config, request: mailbox.Request) -> mailbox.Reply:
@@ -128,17 +95,6 @@ def submit(config: Config, request: mailbox.Request) -> mailbox.Reply:
             if time.monotonic() > give_up:
                 raise
             time.sleep(0.1)
-
-
-def _check_target(target: Target) -> TargetCheck:
-    found = target.find(Sweep())
-    running = [safe(thing.label) for thing in found.things if thing.running]
-    findings = [*(Finding(False, text) for text in found.problems), *(Finding(None, text) for text in found.notes)]
-    summary = (
-        f"would {target.verbs[0]} {counted(len(running), *target.nouns)}" if running else "finds nothing to stop now"
-    )
-    unique = dict.fromkeys(Finding(ok, safe(text)) for ok, text in (*findings, *target.probe()))
-    return TargetCheck(summary, running, list(unique))
 
 
 def _ask(config: Config, request: mailbox.Request) -> mailbox.Reply | None:

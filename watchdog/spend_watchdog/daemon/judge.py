@@ -54,7 +54,7 @@ class Judge:
 
     def is_due(self, rule: Rule, verdict: Verdict) -> bool:
         """Whether a crossed limit is a new trip."""
-        if self._open(rule, "limit", verdict.group):
+        if verdict.crossed_early or self._open(rule, "limit", verdict.group):
             return False
         if not verdict.late:
             return True
@@ -149,6 +149,8 @@ class Judge:
             return bool(self.blind_sources(rule))
         if self._still_refusing(rule, incident):
             return True
+        if rule.measure == "rate" and not all(self._readers[source].has_read for source in rule.sources):
+            return True  # What runs now is not known yet.
         # An ended period keeps open only the incident that it opened after its end.
         opened_late = rule.per is not None and incident.period != rule.per.start(incident.opened)
         return any(

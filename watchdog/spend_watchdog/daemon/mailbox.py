@@ -94,6 +94,8 @@ class Mailbox:
             # No snapshot is better than an old one: `status` then reads the state itself.
             with suppress(OSError):
                 folder.discard(self._dir / STATUS)
+            with suppress(OSError):  # In a read-only folder it cannot be deleted, but it can be emptied.
+                os.truncate(self._dir / STATUS, 0)
 
     def open_requests(self) -> None:
         with suppress(OSError):

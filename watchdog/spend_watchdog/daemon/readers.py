@@ -15,7 +15,8 @@ from spend_watchdog.daemon.context import Context
 log = logging.getLogger(__name__)
 
 NOTICE_KEPT = 7 * DAY  # One that has not come up for this long is news again.
-_MOST_NOTICES = 20  # For each source. The agent chooses model names, and must not be able to flood the phone.
+_MOST_NOTICES = 20  # Of each kind, for each source. The agent chooses model names, and must not flood the phone.
+_FIRST_READ_WITHIN = 5 * MINUTE
 _LONGEST_BACKOFF = 2 * MINUTE
 _LARGEST_AMOUNT = 10**15
 
@@ -32,6 +33,7 @@ class Reader:
         self._incomplete_since: float | None = None
         self._repeat = True
         self.finished = False
+        self.has_read = False  # This run has read the source to its end.
 
     @property
     def sight(self) -> Sight:
@@ -44,7 +46,14 @@ class Reader:
     def failing(self) -> bool:
         """Whether this run has tried in vain. An earlier run's failure, or a long wait between polls, is not that."""
         since, now = self._waiting_since, self._context.runtime.monotonic()
-        return self._failures > 0 or (since is not None and now - since >= self.settings.patience)
+        return self._failures > 0 or (since is not None and now - since >= self._patience)
+
+    @property
+    def _patience(self) -> float:
+        """A source that is polled rarely may miss a few polls, but one that has never worked is news in minutes."""
+        if self.sight.last_read is None and not self.settings.blind_after:
+            return _FIRST_READ_WITHIN
+        return self.settings.patience
 
     def start(self) -> None:
         sight, every = self.sight, self.settings.every
@@ -53,12 +62,14 @@ class Reader:
             wait = min(every, sight.last_attempt + every - self._context.runtime.now())
         if wait <= 0 and sight.state == "ok":
             sight.state = "starting"
+        self._forget_fleet()
         self._poll(wait)
 
     def read_once(self) -> None:
         """For `check`: one poll, whose failure is blindness at once."""
-        self._repeat = False
+        self._repeat, self.finished = False, False
         self.sight.state = "starting"
+        self._forget_fleet()
         self._poll(0)
 
     def age(self) -> None:
@@ -66,7 +77,7 @@ class Reader:
         now, sight = self._context.runtime.monotonic(), self.sight
         sight.unseen += now - self._aged
         self._aged = now
-        if sight.state != "blind" and sight.unseen >= self.settings.patience and self.failing:
+        if sight.state != "blind" and sight.unseen >= self._patience and self.failing:
             self._go_blind()
 
     def take(self, reading: Reading, asked: float) -> None:
@@ -75,6 +86,9 @@ class Reader:
         self._file(reading, asked)
         if sight.state == "blind":
             context.outbox.post(context.outbox.alert("info", f"source {self.name} reads again"), self._channels())
+        if sight.last_read is None:
+            sight.first_read = asked
+        self.has_read |= not reading.more
         sight.state, sight.last_read, sight.unseen = "ok", context.runtime.now(), 0
         self._aged = context.runtime.monotonic()
         for marks in context.state.marks.values():
@@ -84,8 +98,16 @@ class Reader:
             self._note_incomplete(reading.error and safe(reading.error))
         self.announce(reading.notices)
 
+    def _forget_fleet(self) -> None:
+        """What an earlier run saw running may be down by now, or left out by this config."""
+        self.sight.running = []
+        self._context.books.show_running(self.name)
+
     def _file(self, reading: Reading, asked: float) -> None:
         sight = self.sight
+        if reading.faults is not None:
+            known, sight.faults = sight.faults, [safe(fault) for fault in reading.faults]
+            self._warn([f"source {self.name}: {fault}" for fault in sight.faults if fault not in known])
         if reading.running is not None:
             sight.running, sight.running_seen = reading.running, asked
         sight.names.update({safe(value, 200): safe(name, 60) for value, name in reading.names.items()})
@@ -199,8 +221,9 @@ class Reader:
         news = []
         for notice in notices:
             key, text = prefix + safe(notice.key, 300), f"source {self.name}: {safe(notice.text)}"
-            if key not in known and sum(other.startswith(prefix) for other in known) >= _MOST_NOTICES:
-                key, text = prefix + "...", f"source {self.name}: there are more warnings than can be listed"
+            kind = prefix + key.removeprefix(prefix).partition(" ")[0] + " "
+            if key not in known and sum(other.startswith(kind) for other in known) >= _MOST_NOTICES:
+                key, text = kind + "...", f"source {self.name}: there are more warnings than can be listed"
             if key not in known:
                 news.append(text)
             elif known[key][1] != text:
@@ -208,8 +231,11 @@ class Reader:
             elif now - known[key][0] < HOUR:
                 continue  # Renewing it at every poll would be a write at every poll.
             known[key] = now, text
-        if news:
-            self._context.outbox.post(self._context.outbox.alert("warning", *news), self._channels())
+        self._warn(news)
+
+    def _warn(self, lines: list[str]) -> None:
+        if lines:
+            self._context.outbox.post(self._context.outbox.alert("warning", *lines), self._channels())
 
     def _channels(self) -> list[str]:
         """Those of the rules that depend on this source."""

@@ -46,10 +46,12 @@ def resume(context: Context, request: ResumeRequest) -> Resumed:
             marks.blind_excused = [s for s in rule.sources if s not in sights or sights[s].state != "ok"]
             line += f"; it does not stop again for {listed(marks.blind_excused)}" if marks.blind_excused else ""
         elif incident.cause == "limit":  # Also for a rule that has left the config: it may come back.
-            marks.resumes[incident.group] = Resume(now, context.store.ledger.serial, allow)
+            marks.resumes[incident.group] = Resume(now, context.store.ledger.serial, allow, incident.each)
             marks.warned.pop(incident.group, None)
-            if rule:
+            if rule and rule.each == incident.each:
                 context.books.meters[rule.name].clear(incident.group)
+            elif rule:  # Its `each` has been edited since the trip, so this spend is in other groups now.
+                context.books.rebuild(now)
             if allow and rule and rule.per:
                 line += f", with {quantity(rule.measure, allow)} allowed for the rest of the {rule.per.unit}"
         context.close(incident, line)
@@ -90,11 +92,19 @@ def _chosen(context: Context, request: ResumeRequest) -> list[Incident]:
     chosen = [incident for incident in incidents if not request.rules or incident.rule in request.rules]
     if request.value is None or not chosen:
         return chosen
-    values = [incident.group for incident in chosen if incident.each]
-    if request.value not in values:
-        hint = f"Tripped: {listed(values, 20)}." if values else "--value is for a rule with each."
+    values, names = [incident.group for incident in chosen if incident.each], context.names()
+    if request.value in values:
+        meant = {request.value}
+    else:
+        bound = {ids[request.value] for ids in context.key_ids().values() if request.value in ids}
+        meant = {value for value in values if (value in bound if bound else names.get(value) == request.value)}
+    if len(meant) > 1:
+        raise Refusal(f'several keys are named "{safe(request.value)}". Give an id: {listed(sorted(meant), 20)}.')
+    if not meant:
+        tripped = listed([wording.named(value, names) for value in values], 20)
+        hint = f"Tripped: {tripped}." if values else "--value is for a rule with each."
         raise Refusal(f'no incident is open for "{safe(request.value)}". {hint}')
-    return [incident for incident in chosen if incident.group == request.value]
+    return [incident for incident in chosen if incident.group in meant]
 
 
 def _allowance(context: Context, incident: Incident, request: ResumeRequest, chosen: list[Incident]) -> int | None:

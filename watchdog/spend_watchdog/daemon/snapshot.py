@@ -7,7 +7,7 @@ from spend_watchdog.core.meters import Meter
 from spend_watchdog.core.rules import EVERYTHING, Verdict
 from spend_watchdog.core.state import StopState
 from spend_watchdog.core.units import DAY, Measure, as_number, iso
-from spend_watchdog.daemon import wording
+from spend_watchdog.daemon import coverage, wording
 from spend_watchdog.daemon.engine import Engine
 
 
@@ -100,7 +100,8 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
     ]
     faults = [f"could not restore {hold.label}: {hold.error}" for hold in state.owed() if hold.error]
     faults += [f"cannot write in {store.dir}: {store.trouble}"] if store.trouble else []
-    faults += [store.set_aside] if store.set_aside else []
+    faults += filter(None, [store.set_aside, store.state_lost])
+    faults += [f"source {name}: {fault}" for name, reader in engine.readers.items() for fault in reader.sight.faults]
     return Snapshot(
         running=running,
         dry_run=config.dry_run,
@@ -133,7 +134,7 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
             )
             for name in config.alerts
         },
-        warnings=[*config.cautions, *notices],
+        warnings=[*config.cautions, *coverage.warnings(context), *notices],
         faults=faults,
         config_modified=config.modified,
     )

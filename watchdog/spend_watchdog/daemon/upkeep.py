@@ -24,7 +24,7 @@ class Upkeep:
         self._offset = runtime.now() - runtime.monotonic()
         self._sights_due = 0.0
         self._tidy_due = runtime.monotonic() + MINUTE
-        self._told_trouble = False
+        self._told_trouble = self._told_loss = False
         context.store.ledger.tidied = context.store.ledger.tidied or runtime.now()
         if renames.follow(context.config, context.store) | self._mend_resumes():
             try:
@@ -46,10 +46,15 @@ class Upkeep:
         now = context.runtime.monotonic()
         if store.damage:
             self.recover(store.damage)
+        if store.state_lost and not self._told_loss:
+            context.outbox.post(context.outbox.alert("critical", store.state_lost))
         if store.set_aside:
-            details = "Open stops still hold. Totals start again from what each source can still report."
+            details = "Totals start again from what each source can still report."
+            if self._told_loss or not store.state_lost:
+                details = f"Open stops still hold. {details}"
             context.outbox.post(context.outbox.alert("warning", store.set_aside, details))
             store.set_aside = None
+        self._told_loss = True
         sights = now >= self._sights_due
         if sights:
             self._sights_due = now + _SAVE_SIGHTS_EVERY

@@ -13,12 +13,12 @@ from threading import Event
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.failure import Failure
-from spend_watchdog.core.ports import Channel, Finding, Sweep, Target, Undelivered
-from spend_watchdog.core.text import counted, listed, safe
+from spend_watchdog.core.ports import Channel, Finding, Target, Undelivered
+from spend_watchdog.core.text import listed, safe
 from spend_watchdog.core.units import duration
+from spend_watchdog.daemon.checking import TargetCheck, check_targets
 from spend_watchdog.daemon.live import LiveRuntime
 from spend_watchdog.daemon.snapshot import Snapshot
-from spend_watchdog.targets.process import ProcessTarget
 from spend_watchdog.targets.processes.tree import Tree
 
 DELIVERY_WAIT = 120  # A call rings for a minute before it counts as unanswered.
@@ -41,8 +41,6 @@ def rehearse(config: Config) -> list[Finding]:
             title = f"alert {name}" + (f" to {recipient or number}" if len(settings.recipients()) > 1 else "")
             trials[title] = partial(_deliver, channel, alert, recipient), deadline
     trials["a kill"] = _kill_dummies, Target.deadline
-    for name, target in ((name, settings.build(config)) for name, settings in config.targets.items()):
-        trials[f"target {name}"] = partial(_try_target, target), target.deadline
     results: dict[str, list[Finding] | Failure] = {}
     with closing(LiveRuntime()) as runtime:
         for title, (trial, deadline) in trials.items():
@@ -54,6 +52,8 @@ def rehearse(config: Config) -> list[Finding]:
         result = results[title]
         lines = [Finding(False, str(result))] if isinstance(result, Failure) else result
         findings += [Finding(ok, f"{title}: {text}") for ok, text in dict.fromkeys(lines)]
+    for name, check in check_targets(config).items():
+        findings += [Finding(ok, f"target {name}: {text}") for ok, text in _proof(config.targets[name].type, check)]
     return findings
 
 
@@ -126,17 +126,14 @@ def _kill_dummies() -> list[Finding]:
     return [Finding(True, "a dummy tree of 3 processes was frozen and killed, an orphan among them")]
 
 
-def _try_target(target: Target) -> list[Finding]:
-    found = target.find(Sweep())
-    running = [thing.label for thing in found.things if thing.running]
-    findings = [*(Finding(False, text) for text in found.problems), *target.probe()]
-    if running:
-        would = f"would {target.verbs[0]} {counted(len(running), *target.nouns)}: {listed(running)}"
-        findings.insert(0, Finding(True, would))
-    elif not found.problems:
-        findings.insert(0, Finding(None, "it finds nothing to stop now. Drill again while the agent runs"))
-    if running and len(findings) == 1:
+def _proof(kind: str, check: TargetCheck) -> list[Finding]:
+    if not check.would_stop:
+        if any(finding.ok is False for finding in check.findings):
+            return check.findings
+        return [Finding(None, "it finds nothing to stop now. Drill again while the agent runs"), *check.findings]
+    findings = [Finding(True, f"{check.summary}: {listed(check.would_stop)}"), *check.findings]
+    if all(finding.ok is None for finding in check.findings):
         # A process target tries a null signal on each, and reports only refusals.
-        tried = isinstance(target, ProcessTarget)
+        tried = kind == "process"
         findings.append(Finding(True, "it may signal each of them") if tried else Finding(None, "the right to do so"))
-    return [*findings, *(Finding(None, text) for text in found.notes)]
+    return findings

@@ -1,10 +1,15 @@
-"""A runtime whose clock moves only when told to. Work runs inline and takes no time."""
+"""A runtime whose clock moves only when told to.
+
+Work runs inline. As in real time, the loop makes a pass before it hears the result, and a result that is later than
+its deadline becomes a failure.
+"""
 
 import heapq
 from collections.abc import Callable
 from itertools import count
 
 from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.units import duration
 from spend_watchdog.daemon.runtime import T, attempt
 
 
@@ -14,6 +19,7 @@ class VirtualRuntime:
         self._elapsed = 0.0
         self._jobs: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
+        self.latency: dict[str, float] = {}  # By a job's name: the seconds until its result arrives.
 
     def now(self) -> float:
         return self._epoch + self._elapsed
@@ -24,7 +30,12 @@ class VirtualRuntime:
     def start(
         self, name: str, work: Callable[[], T], done: Callable[[T | Failure], None], deadline: float, delay: float = 0
     ) -> None:
-        heapq.heappush(self._jobs, (self._elapsed + max(0, delay), next(self._order), lambda: done(attempt(work))))
+        def begin() -> None:
+            result, latency = attempt(work), self.latency.get(name, 0)
+            late = Failure(f"no answer within {duration(deadline)}")
+            self._later(min(latency, deadline), lambda: done(result if latency <= deadline else late))
+
+        self._later(delay, begin)
 
     def post(self, call: Callable[[], None], wait: float = 0) -> None:
         call()
@@ -41,11 +52,17 @@ class VirtualRuntime:
         """Call `step` after each moment's work, and at least every `tick`."""
         end = self._elapsed + seconds
         while True:
+            ready = []
             while self._jobs and self._jobs[0][0] <= self._elapsed:
-                heapq.heappop(self._jobs)[2]()
+                ready.append(heapq.heappop(self._jobs)[2])
+            for call in ready:
+                call()
             step()
             due = self._jobs[0][0] if self._jobs else float("inf")
             if due > self._elapsed:
                 if self._elapsed >= end:
                     return
                 self._elapsed = min(end, due, self._elapsed + tick)
+
+    def _later(self, delay: float, call: Callable[[], None]) -> None:
+        heapq.heappush(self._jobs, (self._elapsed + max(0, delay), next(self._order), call))

@@ -79,6 +79,7 @@ class Ec2Source(Source):
         self._config = config
         self._own_prices = settings.own_prices()
         self._tour: Tour[list[Instance]] = Tour(settings.regions, settings.every)
+        self._listed: set[str] = set()  # Regions. The memo's fleet of any other may be from another config.
 
     def read(self, poll: Poll) -> Reading:
         account, tour, now = self._settings.account(), self._tour, poll.now
@@ -109,7 +110,8 @@ class Ec2Source(Source):
                 reading.memo |= fleet.memo()
             elif region in tour.failures:
                 reading.charges += fleet.assumed(now)
-        reading.running = [run.gauge(region) for region, fleet in fleets.items() for run in fleet.runs.values()]
+        self._listed.update(answers)
+        reading.running = [run.gauge(r) for r in fleets if r in self._listed for run in fleets[r].runs.values()]
         reading.memo["prices"] = [[*offer, *quote] for offer, quote in sorted(prices.quotes.items())]
         reading.notices = list(guesses.values())
         return reading

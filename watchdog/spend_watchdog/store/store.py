@@ -37,6 +37,7 @@ class Store:
         self.untold_trouble: str | None = None  # Also if the ballast got over it, until someone announces it.
         self.damage: sqlite3.Error | None = None  # Corruption that a save ran into, until `recover`.
         self.set_aside: str | None = None  # What became of a corrupt database, until someone announces it.
+        self.state_lost: str | None = None  # Neither copy of the working state could be read.
         self.state = State()
         self.sights: dict[str, Sight] = {}
         self._stranded = False  # The file is gone or the disk had no room to open it, and `db` is a copy in memory.
@@ -46,6 +47,8 @@ class Store:
             self._read_documents()
         except (sqlite3.Error, ValueError) as error:
             self.recover(error)
+        if mirrored is None and not self.state.revision:
+            self._keep_unreadable_mirror()
         if mirrored and mirrored.revision > self.state.revision:
             if writable and not self.state.revision and not (self.set_aside or self._stranded):
                 self.set_aside = f"the database in {state_dir} was missing or empty"
@@ -176,6 +179,20 @@ class Store:
             raise Failure(f"cannot read state_dir {self.dir}: permission denied. Try with sudo") from None
         except (OSError, ValueError, KeyError, TypeError):
             return None
+
+    def _keep_unreadable_mirror(self) -> None:
+        """With no working state in the database either, it is the only record of what was stopped."""
+        if self.dir is None or not ((kept := self.dir / MIRROR).exists() or self.set_aside):
+            return
+        if self.writable:
+            with suppress(OSError):
+                kept = kept.rename(f"{kept}.corrupt-{time.time_ns()}")
+        self.state_lost = (
+            "the record of open stops cannot be read, so earlier stops are no longer enforced and resume cannot undo "
+            "them. Whatever was paused, disabled or stopped stays so until you put it back by hand"
+        )
+        if kept.exists():
+            self.state_lost += f". The record is kept as {kept}"
 
     def _write(self, sights: bool) -> str | None:
         """The database first: a mirror that is ahead of it would be an incident without its charges."""
