@@ -1,9 +1,10 @@
 # Each target sets up what it needs in .venv. Only Python 3.11 or later is assumed.
 PYTHON ?= python3
+AGENT_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/spend-watchdog/agents
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint lock
+.PHONY: demo test test-real lint lock
 
 demo: .venv/.product
 	@$(BIN)/spend-watchdog demo
@@ -11,7 +12,12 @@ demo: .venv/.product
 # The tests start the program hundreds of times, so it is compiled first.
 test: .venv/.tools
 	@$(BIN)/python -m compileall -q watchdog
-	$(BIN)/python -m pytest -n 3 $(ARGS)
+	$(BIN)/python -m pytest -n 3 --ignore tests/real $(ARGS)
+
+# Real agents, in private namespaces: see docs/agents.md. The first run installs them, which has its own time limit.
+test-real: .venv/.tools
+	@$(BIN)/python -m compileall -q watchdog
+	AGENT_CACHE="$(AGENT_CACHE)" $(BIN)/python -m pytest tests/real -ra --timeout 300 -o timeout_func_only=true $(ARGS)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .

@@ -1,0 +1,90 @@
+"""One recipe for each real agent. Every test that takes `agent` runs on all of them."""
+
+import base64
+import json
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+
+from tests.real.install import Npm
+from tests.real.provider.script import Step
+
+# Agents are set to compact at about this many tokens. At their defaults, the one call that filled the context would
+# cost so much that a miscount of all the others would hardly show.
+CONTEXT_WINDOW = 100_000
+
+
+@dataclass(frozen=True)
+class Agent:
+    title: str
+    package: Npm
+    source: str  # The type of source that reads its logs.
+    start: str  # The command that does one task on the default model.
+    resume: str  # The command that goes on with the latest session.
+    delegate: tuple[Step, ...]  # Steps that start a sub-agent and wait for it.
+    subagent_mark: str  # Text that only a sub-agent's requests have.
+    env: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # By their path in the home folder.
+
+    @property
+    def program(self) -> str:
+        return self.start.split()[0]
+
+
+_CLAUDE_COMMAND = "claude --print work --permission-mode default --allowedTools=Bash,Agent"
+_CLAUDE_SETTINGS = {
+    "CLAUDE_CODE_AUTO_COMPACT_WINDOW": str(CONTEXT_WINDOW),
+    "DISABLE_AUTOUPDATER": "1",
+    "DISABLE_TELEMETRY": "1",
+    "DISABLE_ERROR_REPORTING": "1",
+}
+CLAUDE_CODE = Agent(
+    title="Claude Code, API key",
+    package=Npm("@anthropic-ai/claude-code", "2.1.358"),
+    source="claude-code",
+    start=_CLAUDE_COMMAND,
+    resume=f"{_CLAUDE_COMMAND} --continue",
+    delegate=(Step(tool="Agent", arguments={"description": "Help", "prompt": "help", "run_in_background": False}),),
+    subagent_mark="cc_is_subagent=true",
+    env=_CLAUDE_SETTINGS | {"ANTHROPIC_API_KEY": "sk-ant-api03-dummy"},
+)
+CLAUDE_CODE_SUBSCRIPTION = replace(
+    CLAUDE_CODE,
+    title="Claude Code, subscription",
+    env=_CLAUDE_SETTINGS | {"CLAUDE_CODE_OAUTH_TOKEN": "sk-ant-oat01-dummy"},
+)
+
+
+def _chatgpt_login() -> str:
+    """Made up and unsigned. Only the stand-in ever sees it."""
+    now = datetime.now(UTC)
+    account = {"chatgpt_plan_type": "pro", "chatgpt_account_id": "dummy", "chatgpt_user_id": "dummy"}
+    expiry = int((now + timedelta(days=10)).timestamp())
+    claims = {"email": "dev@example.com", "exp": expiry, "https://api.openai.com/auth": account}
+    parts = (base64.urlsafe_b64encode(json.dumps(part).encode()) for part in ({"alg": "none"}, claims, "unsigned"))
+    token = b".".join(parts).decode().replace("=", "")
+    tokens = {"id_token": token, "access_token": token, "refresh_token": "dummy", "account_id": "dummy"}
+    return json.dumps({"auth_mode": "chatgpt", "tokens": tokens, "last_refresh": now.isoformat()})
+
+
+_CODEX_COMMAND = "codex exec --skip-git-repo-check --sandbox danger-full-access"
+_CODEX_CONFIG = f"""\
+model_auto_compact_token_limit = {CONTEXT_WINDOW}
+check_for_update_on_startup = false
+analytics.enabled = false
+"""
+CODEX = Agent(
+    title="Codex, API key",
+    package=Npm("@openai/codex", "0.177.3"),
+    source="codex",
+    start=f"{_CODEX_COMMAND} work",
+    resume=f"{_CODEX_COMMAND} resume --last work",
+    delegate=(Step(tool="spawn_agent", arguments={"task_name": "helper", "message": "help"}), Step(tool="wait_agent")),
+    subagent_mark=r"\"agent_name\":\"/root/helper\"",
+    files={
+        ".codex/config.toml": _CODEX_CONFIG,
+        ".codex/auth.json": json.dumps({"auth_mode": "apikey", "OPENAI_API_KEY": "sk-dummy"}),
+    },
+)
+CODEX_CHATGPT = replace(CODEX, title="Codex, ChatGPT login", files=CODEX.files | {".codex/auth.json": _chatgpt_login()})
+
+AGENTS = [CLAUDE_CODE, CLAUDE_CODE_SUBSCRIPTION, CODEX, CODEX_CHATGPT]

@@ -1,0 +1,117 @@
+"""Someone who runs `init` and `run` beside a real agent is counted right, and stopped at the right moment."""
+
+import itertools
+import json
+import math
+import time
+
+import psutil
+import pytest
+
+from tests.real.agents import CONTEXT_WINDOW
+from tests.real.provider.script import Script, Step
+
+TOLERANCE = 0.05
+
+
+def commands(count):
+    return [Step(command=f"echo step {number}") for number in range(count)]
+
+
+def long_task(agent):
+    """Starts a sub-agent, and then fills the context, which makes the agent compact it."""
+    fill = Step(command="echo a long file", grow_context=CONTEXT_WINDOW)
+    return Script([*commands(3), *agent.delegate, fill, *commands(3)], subagent=commands(4))
+
+
+def runaway():
+    """Never ends. Its replies are long, so that it passes the limit that `init` writes in under a hundred calls."""
+    return Script(Step(command=f"echo again {number}", output_tokens=30_000) for number in itertools.count())
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline, f"waited in vain until {what}"
+        time.sleep(0.2)
+
+
+def status(sandbox):
+    return json.loads(sandbox.run("spend-watchdog", "status", "--json", check=False))
+
+
+def test_the_logs_give_the_true_bill_of_a_sub_agent_a_compaction_and_a_resume(agent, sandbox, provider, record):
+    model, bill = provider.model, provider.model.bill
+    model.script = long_task(agent)
+    sandbox.run(*agent.start.split())
+    before_resume = bill.usd
+    model.script = Script(commands(4))
+    sandbox.run(*agent.resume.split())
+    # Each part is large enough that the test fails if it is missed, or counted twice.
+    parts = [bill.usd_for("sub-agent"), bill.usd_for("compaction"), bill.usd - before_resume]
+    assert min(parts) > TOLERANCE * bill.usd
+
+    config = {
+        "sources": {"logs": {"type": agent.source}},
+        "rules": {measure: {"sources": "logs", measure: 1000, "within": "1d"} for measure in ("spend", "calls")},
+    }
+    sandbox.write({"project/config.yaml": json.dumps(config)})
+    rules = json.loads(sandbox.run("spend-watchdog", "check", "--json", "--config", "config.yaml"))["rules"]
+    usd, calls = rules["spend"]["value"], rules["calls"]["value"]
+
+    record(
+        {
+            "Model": ", ".join(sorted({f"`{call.model}`" for call in bill.calls})),
+            "Counted": f"${usd:.4f}, {calls} calls",
+            "True": f"${bill.usd:.4f}, {len(bill.calls)} calls",
+        }
+    )
+    assert usd == pytest.approx(bill.usd, rel=TOLERANCE)
+    assert calls == len(bill.calls)
+
+
+def test_the_config_that_init_writes_stops_an_agent_after_its_limit_and_not_before(agent, sandbox, provider, record):
+    model, bill = provider.model, provider.model.bill
+    sandbox.run(*agent.start.split())  # `init` knows an agent by its logs.
+    sandbox.run("spend-watchdog", "init")
+    config = sandbox.home / ".config/spend-watchdog/config.yaml"
+    config.write_text(config.read_text().replace("mode: dry-run", "mode: enforce"))
+    sandbox.start("spend-watchdog", "run")
+    wait_until(lambda: status(sandbox)["running"], "the daemon runs")
+    limit = status(sandbox)["rules"]["burst"]["limit"]
+
+    def spend_up_to(usd):
+        """The stand-in holds back the next reply, so that the outcome does not depend on who is faster."""
+        model.hold_at_usd = usd
+        wait_until(lambda: bill.usd >= usd or status(sandbox)["incidents"], f"the agent has spent ${usd}")
+
+    def paused():
+        return set(sandbox.process_states(agent.program)) == {psutil.STATUS_STOPPED}
+
+    model.script = long_task(agent)
+    sandbox.run(*agent.start.split())
+    model.script = runaway()
+    model.hold_at_usd = 0
+    sandbox.start(*agent.resume.split())
+
+    spend_up_to(limit * (1 - TOLERANCE))
+    wait_until(lambda: status(sandbox)["rules"]["burst"]["value"] >= bill.usd * (1 - TOLERANCE), "it is counted")
+    time.sleep(3)  # A few more polls, in which a false stop would come.
+    assert limit * (1 - TOLERANCE) <= bill.usd < limit
+    assert status(sandbox)["incidents"] == []
+    assert psutil.STATUS_STOPPED not in sandbox.process_states(agent.program)
+    record({"Running at": f"${bill.usd:.2f}"})
+
+    spend_up_to(limit)
+    wait_until(paused, "the agent is paused")
+    assert limit <= bill.usd < limit * (1 + TOLERANCE)
+    assert [incident["rule"] for incident in status(sandbox)["incidents"]] == ["burst"]
+    record({"Paused at": f"${bill.usd:.2f}"})
+
+    calls_with_the_one_held = len(bill.calls) + 1
+    model.hold_at_usd = math.inf
+    time.sleep(2)
+    assert len(bill.calls) <= calls_with_the_one_held
+
+    sandbox.run("spend-watchdog", "resume", "burst")
+    wait_until(lambda: len(bill.calls) > calls_with_the_one_held, "the agent goes on")
