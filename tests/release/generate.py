@@ -124,7 +124,7 @@ def live(machine):
     known["instances"]["i-0000000000000000b"] = instance("g5.12xlarge", "2026-03-10T11:20:00Z")
     machine.providers.slack_is_down = True
     machine.start("2026-03-10T11:30:00Z")
-    machine.until(lambda: machine.samples("alert_waiting") >= [5])
+    machine.until(lambda: machine.samples("incidents") == [5])
     time.sleep(8)  # For the slowest stops.
     machine.stop()
 

@@ -177,6 +177,9 @@ class Providers(ThreadingHTTPServer):
             "GetCallerIdentity": tags(Arn=f"arn:aws:iam::{ACCOUNT}:user/watchdog", Account=ACCOUNT),
             "DescribeRegions": tags(regionInfo=tags(item=tags(regionName="us-east-1"))),
             "DescribeInstances": tags(reservationSet=tags(item=tags(instancesSet="".join(self._instances())))),
+            "DescribeNatGateways": tags(natGatewaySet=""),
+            "DescribeLoadBalancers": tags(LoadBalancers=""),
+            "ListServiceSpecificCredentials": tags(ServiceSpecificCredentials=""),
             "ListAccessKeys": tags(AccessKeyMetadata="".join(keys)),
             "ListAttachedUserPolicies": tags(
                 AttachedPolicies="".join(tags(member=tags(PolicyArn=arn)) for arn in iam["policies"])

@@ -37,7 +37,7 @@ targets:
   identity: {type: aws-identity, users: [agent]}
 
 alerts:
-  team: {type: slack, webhook_url: "http://<<providers>>/slack/hook"}
+  team: {type: slack, webhook_url: "http://<<providers>>/slack/hook", min_level: critical}
 
 rules:
   burst: {sources: [log], spend: $50, within: 6h, stop: [agent, unit, job]}
