@@ -42,6 +42,23 @@ def test_a_key_is_spared_by_its_name_even_as_the_offender(api, world):
     assert (len(world.incidents()), api.stopped()) == (2, ["a"])
 
 
+def test_where_counts_the_key_of_that_name_and_no_later_one(api, world):
+    api.start(rules=WHERE % "a")
+    for key in (api.a, api.b, namesake(api, "a")):
+        api.spend(key, 3)
+    world.run(60)
+    assert world.rule() == ("ok", 3)
+
+
+def test_an_offender_is_resumed_by_its_name_although_the_config_uses_none(api, world):
+    api.start(rules=EACH)
+    api.spend(api.a, 11)
+    world.run(60)
+    assert api.stopped() == ["a"]
+    world.resume("r", value="a")
+    assert api.stopped() == []
+
+
 @pytest.mark.parametrize("keys", ["all", "[a, b]"])
 def test_a_name_is_spared_before_any_poll_has_bound_it(api, world, keys):
     api.start(f"keys: {keys}, except: b")

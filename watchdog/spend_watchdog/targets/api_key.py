@@ -114,6 +114,7 @@ class ApiKeyTarget(Target):
         self._existed.update(named if sweep.succeeded or (sweep.only and account.lists_all_that_spend) else keys)
         missing = [id for id in named if id not in keys]
         found = Found(problems=listing.problems if missing or not named else [])
+        found.names = {key.id: key.name for key in keys.values() if key.name}
         for id in missing if not listing.problems else ():
             if id in {*self._existed, *self._bound.values()} or self._thing_id(id) in {*sweep.holds, *sweep.pursued}:
                 found.notes.append(f"key {id} no longer exists")
