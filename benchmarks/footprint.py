@@ -21,11 +21,11 @@ import psutil
 from spend_watchdog.alerts import slack
 from spend_watchdog.config.load import load
 from spend_watchdog.core.units import DAY, HOUR, MINUTE
-from spend_watchdog.daemon import outbox
-from spend_watchdog.daemon.engine import Engine
-from spend_watchdog.daemon.live import LiveRuntime
-from spend_watchdog.daemon.resuming import ResumeRequest
-from spend_watchdog.daemon.snapshot import snapshot
+from spend_watchdog.daemon.runtime import LiveRuntime
+from spend_watchdog.engine import outbox
+from spend_watchdog.engine.commands import ResumeRequest
+from spend_watchdog.engine.engine import Engine
+from spend_watchdog.engine.snapshot import snapshot
 from spend_watchdog.providers import http
 from spend_watchdog.rehearsal.loopback import Loopback
 from spend_watchdog.rehearsal.standins import OpenAIStandIn, SlackStandIn, TwilioStandIn

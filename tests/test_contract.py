@@ -21,7 +21,7 @@ from benchmarks.litellm_proxy import free_port
 from spend_watchdog.config.kinds import KINDS
 from spend_watchdog.core.ports import Poll
 from spend_watchdog.core.units import iso
-from spend_watchdog.daemon import mailbox
+from spend_watchdog.daemon import control
 from spend_watchdog.rehearsal.loopback import Response
 from tests.support import agent_logs, providers
 from tests.support.aws import FAR, HOME, SONNET, aws
@@ -154,7 +154,7 @@ class Managed:
 
 
 def published(owner):
-    latest = mailbox.read_status(owner.state_dir)
+    latest = control.read_status(owner.state_dir)
     return latest and latest[0].public()
 
 

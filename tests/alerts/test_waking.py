@@ -17,7 +17,7 @@ from spend_watchdog.config.document import ConfigError
 from spend_watchdog.config.load import load
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.failure import Failure
-from spend_watchdog.daemon.mailbox import AckRequest, acknowledge
+from spend_watchdog.daemon.control import AckRequest, acknowledge
 from spend_watchdog.providers import isolated
 from spend_watchdog.rehearsal.loopback import Response
 from spend_watchdog.rehearsal.standins import SlackStandIn, TwilioStandIn

@@ -11,7 +11,7 @@ import pytest
 from spend_watchdog.config.document import ConfigError
 from spend_watchdog.config.load import load
 from spend_watchdog.core.units import MINUTE, iso
-from spend_watchdog.daemon import checking
+from spend_watchdog.diagnostics import check
 from spend_watchdog.rehearsal.loopback import Response
 from tests.support.fleet import Fleet
 
@@ -113,7 +113,7 @@ def test_check_warns_of_two_ways_into_one_account(aws, watch, kind, account, reg
     aws.on("sts:GetCallerIdentity", lambda call: call.xml(f"<Arn>arn:aws:iam::{accounts[call.key]}:user/me</Arn>"))
     sources = {"a": f"type: {kind}, regions: us-east-1", "b": f"type: {kind}, regions: {region}, profile: sandbox"}
     world = watch("day: {sources: [a, b], spend: $9, per: day}", sources, real_sources=False)
-    warnings = checking.check(load(world.config.path))[0].warnings
+    warnings = check.check(load(world.config.path))[0].warnings
     assert sum("b also reads account 111111111111" in text for text in warnings) == warned
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from spend_watchdog.config.load import load
 from spend_watchdog.core.units import DAY, HOUR, MINUTE
-from spend_watchdog.daemon import checking, inspection
+from spend_watchdog.diagnostics import check, status
 from spend_watchdog.rehearsal.loopback import Response
 from tests.support.aws import FAR, SONNET
 from tests.support.world import moment
@@ -68,7 +68,7 @@ def test_restarts_status_and_errors_buy_no_extra_request(aws, watch, trouble):
     for _ in range(20):
         world.run(DAY / 20, tick=HOUR)
         world.restart()
-        inspection.status(load(world.config.path))
+        status.status(load(world.config.path))
     assert len(aws.made("ce:GetCostAndUsage")) == 7
 
 
@@ -88,7 +88,7 @@ def test_a_poll_that_never_reached_aws_does_not_use_up_its_turn(aws, watch, monk
 @pytest.mark.parametrize(("every", "cost"), [("4h", "$1.80"), ("1m", "$432.00")])
 def test_check_says_what_the_polling_costs(aws, watch, every, cost):
     world = watch(DAILY, {"bill": f"type: aws-cost-explorer, every: {every}"}, real_sources=False)
-    (warning,) = checking.check(load(world.config.path))[0].warnings
+    (warning,) = check.check(load(world.config.path))[0].warnings
     assert f"about {cost} a month" in warning
 
 

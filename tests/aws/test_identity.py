@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from spend_watchdog.config.load import load
-from spend_watchdog.daemon import checking
+from spend_watchdog.diagnostics import check
 from tests.support.aws import ACCOUNT
 
 BOTH = "type: aws-identity, users: agent, roles: worker"
@@ -193,7 +193,7 @@ def test_check_shows_which_permissions_it_could_prove(aws, watch, monkeypatch):
     world = watch(
         "burn: {sources: ec2, rate: $9/h, stop: who}", {"ec2": "type: aws-ec2, regions: us-east-1"}, {"who": BOTH}
     )
-    found = checking.check(load(world.config.path))[1]["who"].public()
+    found = check.check(load(world.config.path))[1]["who"].public()
     assert len(found["would_stop"]) == 3 and set(aws.keys("agent").values()) == {"Active"}
     assert found["faults"] == ["missing permission iam:DetachUserPolicy on user agent"]
     assert "iam:UpdateAccessKey" in found["proven"][0]

@@ -8,7 +8,7 @@ import pytest
 
 from spend_watchdog.config.load import load
 from spend_watchdog.core.units import MINUTE
-from spend_watchdog.daemon import checking
+from spend_watchdog.diagnostics import check
 from spend_watchdog.providers.aws import metadata
 from spend_watchdog.rehearsal.loopback import Response
 from tests.support.aws import FAR, HOME
@@ -305,17 +305,17 @@ def test_or_from_the_metadata_service_unless_that_is_disabled(aws, trip, serve, 
     assert (aws.running(), bool(asked)) == (({own}, True) if disabled == "false" else (set(), False))
 
 
-def check(watch, target, source="type: aws-ec2, regions: us-east-1", limit="$1000/h"):
+def checked(watch, target, source="type: aws-ec2, regions: us-east-1", limit="$1000/h"):
     """`watch` only loads the config here: its own engine has scripted parts."""
     world = watch(f"burn: {{sources: ec2, rate: {limit}, stop: it}}", {"ec2": source}, {"it": target}, None, False)
-    return checking.check(load(world.config.path))[1]["it"].public()
+    return check.check(load(world.config.path))[1]["it"].public()
 
 
 def test_check_shows_what_would_stop_and_what_it_could_prove_and_changes_nothing(aws, watch):
     (disks,), (plain,), guarded = aws.launch(1, "g5.12xlarge", owner="agent"), aws.launch(owner="agent"), protected(aws)
     group_of_three(aws)
     before = aws.states(), suspended(aws)
-    found = check(watch, AGENTS)
+    found = checked(watch, AGENTS)
     warnings = "\n".join(found["warnings"])
     assert (len(found["would_stop"]), found["faults"]) == (6, [])
     assert found["proven"] == ["us-east-1: ec2:StopInstances is allowed"]
@@ -328,7 +328,7 @@ def test_check_shows_what_would_stop_and_what_it_could_prove_and_changes_nothing
 def test_check_names_a_missing_permission(aws, watch):
     aws.launch(owner="agent")
     aws.refuse("ec2:TerminateInstances", "UnauthorizedOperation")
-    (fault,) = check(watch, TERMINATING)["faults"]
+    (fault,) = checked(watch, TERMINATING)["faults"]
     assert "missing permission ec2:TerminateInstances" in fault
 
 
@@ -337,5 +337,5 @@ def test_check_fails_where_what_no_target_may_stop_reaches_the_rate(aws, watch, 
     aws.launch(5, owner="agent")
     beyond = [*aws.launch(), *aws.launch(owner="agent", keep="yes"), protected(aws)]
     source = "type: aws-ec2, regions: us-east-1, prices: {m5.large: $1}"
-    faults = check(watch, AGENTS + ", except_tags: {keep: yes}", source, limit)["faults"]
+    faults = checked(watch, AGENTS + ", except_tags: {keep: yes}", source, limit)["faults"]
     assert [set(re.findall(r"i-\w+", fault)) for fault in faults] == [set(beyond)] * fails

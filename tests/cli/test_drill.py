@@ -5,8 +5,7 @@ import json
 import pytest
 
 from spend_watchdog.config.load import load
-from spend_watchdog.daemon import inspection
-from spend_watchdog.rehearsal import drill
+from spend_watchdog.diagnostics import drill, status
 from spend_watchdog.rehearsal.loopback import Response
 from spend_watchdog.rehearsal.standins import SlackStandIn, TwilioStandIn
 
@@ -74,7 +73,7 @@ def test_it_proves_alerts_and_stops_and_harms_nothing(host, configure, slack, tw
 
     configure(run="[touch, other]")
     edited = load(host.config)
-    seen = inspection.status(edited)
+    seen = status.status(edited)
     assert drill.why_unarmed(edited, seen) == ["the config has changed since the daemon read it"]
     assert "the config has changed" in seen.warnings[-1]
 

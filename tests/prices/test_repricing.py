@@ -11,7 +11,7 @@ from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.units import DAY, HOUR
 from spend_watchdog.core.usage import Usage
-from spend_watchdog.daemon import inspection
+from spend_watchdog.daemon import offline
 from spend_watchdog.providers.prices import Pricer
 from spend_watchdog.store import database
 from tests.support.world import PARTS
@@ -89,7 +89,7 @@ def test_check_sees_the_corrected_figure_and_writes_nothing(world):
     world.configure(RULE)
     call(world, "a")
     known = replace(world.config, prices={"mystery": ModelPrice(input="2", output="10")})
-    with inspection.opened(known) as (engine, _):
+    with offline.opened(known) as (engine, _):
         assert [entry.charge.usd for entry in engine.context.store.ledger.entries("api", 0)] == [2 * 10**6]
     assert stored(world) == [(30, 1, 0)]
 

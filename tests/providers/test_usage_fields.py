@@ -8,10 +8,10 @@ from pydantic import BaseModel
 
 from spend_watchdog.providers.usage import anthropic, openai
 from spend_watchdog.providers.usage.fields import ELSEWHERE, UNPRICED, Skip
-from spend_watchdog.sources import openai_usage
+from spend_watchdog.sources import openai_usage as openai_source
 
 RESPONSES = "openai.types.responses"
-ROW = {**openai_usage.OTHER_FIELDS, **dict.fromkeys(openai_usage.Row.model_fields, ELSEWHERE)}
+ROW = {**openai_source.OTHER_FIELDS, **dict.fromkeys(openai_source.Row.model_fields, ELSEWHERE)}
 TABLES = {
     "anthropic.types:Usage": anthropic.USAGE,
     "anthropic.types:MessageDeltaUsage": anthropic.USAGE,

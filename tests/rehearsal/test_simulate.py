@@ -14,7 +14,7 @@ from spend_watchdog.cli.main import main
 from spend_watchdog.config.kinds import KINDS
 from spend_watchdog.config.load import load
 from spend_watchdog.config.values import parse_rate
-from spend_watchdog.daemon.engine import Engine
+from spend_watchdog.engine.engine import Engine
 from spend_watchdog.rehearsal.simulation import assumptions, scenario
 from spend_watchdog.rehearsal.simulation.play import MOST_WORK, play
 

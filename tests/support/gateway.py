@@ -13,9 +13,9 @@ from aiohttp import web
 from benchmarks.litellm_proxy import free_port
 from benchmarks.provider import sse
 from spend_watchdog.config.load import load
-from spend_watchdog.daemon.engine import Engine
-from spend_watchdog.daemon.live import LiveRuntime
-from spend_watchdog.daemon.snapshot import snapshot
+from spend_watchdog.daemon.runtime import LiveRuntime
+from spend_watchdog.engine.engine import Engine
+from spend_watchdog.engine.snapshot import snapshot
 from spend_watchdog.store.store import Store
 from tests.support.host import eventually
 

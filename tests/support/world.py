@@ -13,9 +13,9 @@ from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Channel, Found, Outcome, Reading, Source, Target, Thing
 from spend_watchdog.core.units import micros
-from spend_watchdog.daemon.engine import Engine
-from spend_watchdog.daemon.resuming import ResumeRequest, account
-from spend_watchdog.daemon.snapshot import snapshot
+from spend_watchdog.engine.commands import ResumeRequest, account
+from spend_watchdog.engine.engine import Engine
+from spend_watchdog.engine.snapshot import snapshot
 from spend_watchdog.rehearsal.virtual import VirtualRuntime
 from spend_watchdog.store import folder
 from spend_watchdog.store.store import Store

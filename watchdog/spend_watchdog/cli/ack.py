@@ -4,8 +4,8 @@ import click
 
 from spend_watchdog.cli.common import config_option, load_config
 from spend_watchdog.cli.resume import who
-from spend_watchdog.daemon import inspection
-from spend_watchdog.daemon.mailbox import AckRequest
+from spend_watchdog.daemon import offline
+from spend_watchdog.daemon.control import AckRequest
 
 
 @click.command("ack")
@@ -19,4 +19,4 @@ def command(path: Path | None) -> None:
     Example:
       spend-watchdog ack
     """
-    click.echo("\n".join(inspection.submit(load_config(path, secrets=False, alerts=False), AckRequest(who())).lines))
+    click.echo("\n".join(offline.submit(load_config(path, secrets=False, alerts=False), AckRequest(who())).lines))

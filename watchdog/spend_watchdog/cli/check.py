@@ -7,7 +7,7 @@ from spend_watchdog.cli import display
 from spend_watchdog.cli.common import config_option, json_option, load_config, print_json
 from spend_watchdog.config import locations
 from spend_watchdog.core.text import counted, listed
-from spend_watchdog.daemon import checking, inspection
+from spend_watchdog.diagnostics import check, status
 from spend_watchdog.setup.identity import become_service
 
 _KINDS = {True: "ok", None: "warning", False: "failing"}
@@ -32,14 +32,14 @@ def command(path: Path | None, offline: bool, as_json: bool) -> None:
     config = load_config(path, secrets=not offline)
     if offline:
         if as_json:
-            print_json(inspection.unread(config).public() | {"targets": {}})
+            print_json(status.unread(config).public() | {"targets": {}})
         else:
             for caution in config.cautions:
                 display.remark("warning", caution)
             parts = counted(len(config.sources), "source"), counted(len(config.rules), "rule")
             click.echo(f"{config.path} is valid: {' and '.join(parts)}" + ", in dry-run" * config.dry_run)
         return
-    snapshot, targets = checking.check(config)
+    snapshot, targets = check.check(config)
     failing = any(finding.ok is False for target in targets.values() for finding in target.findings)
     if as_json:
         print_json(snapshot.public() | {"targets": {name: target.public() for name, target in targets.items()}})

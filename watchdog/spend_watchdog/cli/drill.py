@@ -11,8 +11,7 @@ from spend_watchdog.config import locations
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Finding
 from spend_watchdog.core.text import safe
-from spend_watchdog.daemon import inspection
-from spend_watchdog.rehearsal import drill
+from spend_watchdog.diagnostics import drill, status
 from spend_watchdog.setup.identity import become_service
 from spend_watchdog.store import folder
 
@@ -34,7 +33,7 @@ def command(path: Path | None) -> None:
     """
     become_service(locations.find_config(path), "drill")
     config = load_config(path, secrets=True)
-    snapshot = inspection.status(config)
+    snapshot = status.status(config)
     if config.alerts:
         click.echo(f"Sending a test through {', '.join(config.alerts)}, and waiting for delivery...\n")
     findings = [*drill.rehearse(config), *_other_user(config)]

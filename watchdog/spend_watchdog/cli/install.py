@@ -13,7 +13,7 @@ from spend_watchdog.config.document import Document
 from spend_watchdog.config.values import Unset
 from spend_watchdog.core.failure import Failure, Refusal
 from spend_watchdog.core.text import safe
-from spend_watchdog.daemon import wording
+from spend_watchdog.engine import messages
 from spend_watchdog.providers.systemctl import Manager
 from spend_watchdog.setup import files, service
 from spend_watchdog.setup.steps import Plan
@@ -50,7 +50,7 @@ def command(path: Path | None, user: bool, only_print: bool, remove: bool) -> No
         plan.notes.append("the config is in dry-run, so nothing will be stopped")
     _carry_out(plan, only_print)
     if not only_print:
-        drill = wording.command(config, "drill") if user else f"sudo {locations.NAME} drill"
+        drill = messages.command(config, "drill") if user else f"sudo {locations.NAME} drill"
         click.echo(f"\nThe service is running. To prove that it works: {drill}")
 
 

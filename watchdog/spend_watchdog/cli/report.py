@@ -8,8 +8,9 @@ from spend_watchdog.cli.common import config_option, json_option, load_config, p
 from spend_watchdog.config.values import parse_interval
 from spend_watchdog.core.text import counted, safe
 from spend_watchdog.core.units import dollars, duration
-from spend_watchdog.daemon import inspection, wording
-from spend_watchdog.daemon.report import LABELS, Report, Spending, Story
+from spend_watchdog.daemon import offline
+from spend_watchdog.diagnostics.report import LABELS, Report, Spending, Story
+from spend_watchdog.engine import messages
 
 _HEIGHT = 6
 _TOP = 5
@@ -34,7 +35,7 @@ def command(since: str, path: Path | None, as_json: bool) -> None:
     except ValueError as error:
         raise click.BadParameter(f'"{safe(since, 40)}" {error}', param_hint="--since") from None
     config = load_config(path, secrets=False, alerts=False)
-    with inspection.opened(config) as (engine, _):
+    with offline.opened(config) as (engine, _):
         report = Report(engine.context, span)
     if as_json:
         print_json(report.public())
@@ -87,7 +88,7 @@ def _tops(report: Report, spending: Spending) -> None:
             click.secho(f"\nTop {label}s", bold=True)
             width = len(dollars(top[0][1]))
             for value, usd in top:
-                name = safe(wording.named(value, report.names))
+                name = safe(messages.named(value, report.names))
                 click.echo(f"  {display.bar(usd / spending.usd, 'cyan')}  {dollars(usd):>{width}}  {name}")
 
 

@@ -9,8 +9,8 @@ import click
 from spend_watchdog.cli.common import config_option, load_config
 from spend_watchdog.core.failure import Refusal
 from spend_watchdog.core.text import safe
-from spend_watchdog.daemon import inspection
-from spend_watchdog.daemon.resuming import ResumeRequest
+from spend_watchdog.daemon import offline
+from spend_watchdog.engine.commands import ResumeRequest
 
 
 @click.command("resume")
@@ -33,7 +33,7 @@ def command(rules: tuple[str, ...], everything: bool, value: str | None, allow: 
     if bool(rules) == everything:
         raise click.UsageError("name the rules to resume, or give --all")
     request = ResumeRequest(rules, value and safe(value, 200), allow, by=who())
-    reply = inspection.submit(load_config(path, secrets=False, alerts=False), request)
+    reply = offline.submit(load_config(path, secrets=False, alerts=False), request)
     if reply.status == 2:
         raise Refusal("\n".join(reply.lines))
     click.echo("\n".join(reply.lines))

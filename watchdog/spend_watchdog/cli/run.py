@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from spend_watchdog.cli.common import config_option, load_config
-from spend_watchdog.cli.logs import log_to_stderr
+from spend_watchdog.daemon.log import log_to_stderr
 from spend_watchdog.daemon.service import Service
 
 

@@ -10,7 +10,7 @@ from spend_watchdog.cli.common import config_option, json_option, load_config, p
 from spend_watchdog.config.values import parse_money, parse_price, parse_rate
 from spend_watchdog.core.text import listed, safe
 from spend_watchdog.core.units import dollars
-from spend_watchdog.daemon import inspection
+from spend_watchdog.diagnostics import status
 from spend_watchdog.rehearsal.simulation import report, scenario
 from spend_watchdog.rehearsal.simulation.assumptions import watched
 from spend_watchdog.rehearsal.simulation.play import worst
@@ -61,7 +61,7 @@ def command(names: tuple[str, ...], path: Path | None, rate: int | None, max_los
       spend-watchdog simulate fast-loop --max-loss 100
     """
     config = load_config(path, secrets=False)
-    if idle := inspection.idle_rules(config):
+    if idle := status.idle_rules(config):
         text = f"Left out: {listed(idle)}, whose where matches none of the spend so far. See spend-watchdog check."
         click.secho(text + ("" if as_json else "\n"), fg="yellow", err=as_json)
         config = replace(config, rules={name: rule for name, rule in config.rules.items() if name not in idle})

@@ -6,8 +6,8 @@ import click
 
 from spend_watchdog.cli import display
 from spend_watchdog.cli.common import config_option, json_option, load_config, print_json
-from spend_watchdog.daemon import inspection
-from spend_watchdog.daemon.burn import burns
+from spend_watchdog.diagnostics import status
+from spend_watchdog.diagnostics.burn import burns
 
 
 @click.command("status")
@@ -24,7 +24,7 @@ def command(path: Path | None, as_json: bool) -> None:
       spend-watchdog status --json
     """
     config = load_config(path, secrets=False, alerts=False)
-    snapshot = inspection.status(config)
+    snapshot = status.status(config)
     if as_json:
         print_json(snapshot.public())
     else:

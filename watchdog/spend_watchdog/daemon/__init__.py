@@ -1,1 +1,1 @@
-"""The one loop that owns the ledger and the decisions."""
+"""The running service: real time, the state folder, signals, and the ways to talk to it."""

@@ -1,38 +1,181 @@
-"""The engine's only view of time and concurrency, so that one engine runs in real and in virtual time."""
+"""Real time: APScheduler starts the polls, daemon threads do the work, and the loop supervises both."""
 
-import logging
+import time
+from collections import Counter
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from queue import Empty, SimpleQueue
+from threading import Event, Lock, Thread
+from typing import Any
+
+from apscheduler.executors.debug import DebugExecutor
+from apscheduler.jobstores.base import JobLookupError
+from apscheduler.schedulers.background import BackgroundScheduler
 
 from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.units import duration
+from spend_watchdog.engine.runtime import Runtime, T, attempt
 
-T = TypeVar("T")
+_OVERDUE = 0.1
+# A thread cannot be killed. Past this many stuck on one job, no more are sent after them.
+_MOST_STUCK = 3
 
-log = logging.getLogger(__name__)
+
+@dataclass(eq=False)
+class _Job:
+    name: str
+    work: Callable[[], Any]
+    done: Callable[[Any], None]
+    due: float
+    deadline: float
+    claim: Lock = field(default_factory=Lock)  # Taken by whichever starts it: the scheduler or the loop.
+    started: float | None = None
+    scheduled: Any = None
 
 
-class Runtime(Protocol):
+class LiveRuntime:
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._jobs: set[_Job] = set()
+        self._stuck: Counter[str] = Counter()
+        # Jobs only start a thread, so they run inline. A pool's threads would block the exit.
+        self._scheduler = BackgroundScheduler(
+            timezone=UTC, executors={"default": DebugExecutor()}, job_defaults={"misfire_grace_time": None}
+        )
+        self._scheduler.start()
+
     def now(self) -> float:
-        """The wall clock, which may step."""
+        return time.time()
 
     def monotonic(self) -> float:
-        """A clock that never steps, and stands still while the host sleeps."""
+        return time.monotonic()
 
     def start(
         self, name: str, work: Callable[[], T], done: Callable[[T | Failure], None], deadline: float, delay: float = 0
     ) -> None:
-        """Run `work` off the loop after `delay`. `done` runs on the loop exactly once, by the deadline."""
+        job = _Job(name, work, done, time.monotonic() + delay, deadline)
+        self._jobs.add(job)
+        if delay <= 0:
+            self._launch(job)
+        else:
+            when = datetime.now(UTC) + timedelta(seconds=delay)
+            job.scheduled = self._scheduler.add_job(self._launch_if_due, "date", run_date=when, args=[job])
 
     def post(self, call: Callable[[], None], wait: float = 0) -> None:
-        """From any thread: run `call` on the loop, and wait for it for at most `wait` seconds."""
+        if not wait:
+            self._calls.put(call)  # Safe in a signal handler, too.
+            return
+        finished = Event()
+
+        def call_and_tell() -> None:
+            try:
+                call()
+            finally:
+                finished.set()
+
+        self._calls.put(call_and_tell)
+        finished.wait(wait)
+
+    def turn(self, timeout: float) -> None:
+        """Wait up to `timeout` for something to arrive, and run all that has."""
+        try:
+            self._calls.get(timeout=timeout)()
+        except Empty:
+            pass
+        else:
+            for _ in range(self._calls.qsize()):
+                self._calls.get()()
+        self._supervise()
+
+    def close(self) -> None:
+        self._scheduler.shutdown(wait=False)
+
+    def _supervise(self) -> None:
+        now = time.monotonic()
+        for job in list(self._jobs):
+            if job.started is None:
+                if now > job.due + _OVERDUE:
+                    self._take_over(job)
+            elif now > job.started + job.deadline:
+                self._stuck[job.name] += 1
+                self._jobs.remove(job)
+                job.done(Failure(f"no answer within {duration(job.deadline)}"))
+
+    def _take_over(self, job: _Job) -> None:
+        """The scheduler follows the wall clock: when that steps back, it falls silent without a word."""
+        self._launch(job)
+        try:
+            job.scheduled.remove()
+        except JobLookupError:
+            return
+
+    def _launch_if_due(self, job: _Job) -> None:
+        if time.monotonic() > job.due - _OVERDUE:  # Otherwise the wall clock has stepped forward.
+            self._launch(job)
+
+    def _launch(self, job: _Job) -> None:
+        if not job.claim.acquire(blocking=False):
+            return
+        job.started = time.monotonic()
+        try:
+            if self._stuck[job.name] >= _MOST_STUCK:
+                raise RuntimeError("earlier attempts still hang")
+            Thread(target=self._work, args=[job], name=job.name, daemon=True).start()
+        except RuntimeError as error:
+            failure = Failure(str(error))
+            self._calls.put(lambda: self._finish(job, failure))
+
+    def _work(self, job: _Job) -> None:
+        result = attempt(job.work)
+        self._calls.put(lambda: self._finish(job, result))
+
+    def _finish(self, job: _Job, result: object) -> None:
+        if job in self._jobs:
+            self._jobs.remove(job)
+            job.done(result)
+        else:
+            self._stuck[job.name] -= 1
 
 
-def attempt(work: Callable[[], T]) -> T | Failure:
-    """The result of `work`, or why there is none. A bug in one type must not end the watch."""
-    try:
-        return work()
-    except Failure as failure:
-        return failure
-    except Exception as error:
-        log.exception("unexpected error")
-        return Failure(f"unexpected {type(error).__name__}: {error}")
+class Lease:
+    """Once ended, jobs that are scheduled never start, and those under way are not heard from.
+
+    What they post still runs: a sweep that has begun must be able to write down what it changes.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._under_way: set[object] = set()
+        self.ended = False
+
+    @property
+    def idle(self) -> bool:
+        return not self._under_way
+
+    def now(self) -> float:
+        return self._runtime.now()
+
+    def monotonic(self) -> float:
+        return self._runtime.monotonic()
+
+    def start(
+        self, name: str, work: Callable[[], T], done: Callable[[T | Failure], None], deadline: float, delay: float = 0
+    ) -> None:
+        def work_unless_ended() -> T:
+            self._under_way.add(work)
+            if self.ended:
+                raise Failure("the config was reloaded")
+            return work()
+
+        def done_unless_ended(result: T | Failure) -> None:
+            self._under_way.discard(work)
+            if not self.ended:
+                done(result)
+
+        if delay <= 0:
+            self._under_way.add(work)
+        self._runtime.start(name, work_unless_ended, done_unless_ended, deadline, delay)
+
+    def post(self, call: Callable[[], None], wait: float = 0) -> None:
+        self._runtime.post(call, wait)

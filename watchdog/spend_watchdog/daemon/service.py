@@ -1,7 +1,9 @@
 """`run`: the engine in real time, holding its state folder until it is told to end."""
 
 import logging
+import os
 import signal
+import socket
 from contextlib import closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,16 +13,28 @@ from spend_watchdog.config.load import load
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.text import counted
-from spend_watchdog.daemon.engine import Engine
-from spend_watchdog.daemon.lease import Lease
-from spend_watchdog.daemon.lifesigns import Heartbeat, announce_return
-from spend_watchdog.daemon.live import LiveRuntime
-from spend_watchdog.daemon.mailbox import STATUS, Mailbox
-from spend_watchdog.daemon.notify import Notifier
-from spend_watchdog.daemon.pricing import PriceUpdater
-from spend_watchdog.daemon.snapshot import snapshot
+from spend_watchdog.daemon.control import STATUS, Mailbox
+from spend_watchdog.daemon.heartbeat import Heartbeat, announce_return
+from spend_watchdog.daemon.runtime import Lease, LiveRuntime
+from spend_watchdog.engine.engine import Engine
+from spend_watchdog.engine.pricing import PriceUpdater
+from spend_watchdog.engine.snapshot import snapshot
 from spend_watchdog.store import folder
 from spend_watchdog.store.store import Store
+
+
+class Notifier:
+    def __init__(self) -> None:
+        # Taken out of the environment, so that no command that a target runs can speak for the daemon.
+        address = os.environ.pop("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+
+    def send(self, message: str) -> None:
+        if self._address:
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+                channel.setblocking(False)
+                channel.sendto(message.encode(), self._address)
+
 
 if TYPE_CHECKING:
     from spend_watchdog.daemon.metrics import Metrics

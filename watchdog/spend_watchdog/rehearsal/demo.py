@@ -16,8 +16,8 @@ from typing import Literal
 
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.units import dollars
-from spend_watchdog.daemon import mailbox
-from spend_watchdog.daemon.snapshot import RuleView
+from spend_watchdog.daemon import control
+from spend_watchdog.engine.snapshot import RuleView
 from spend_watchdog.providers import processes
 from spend_watchdog.rehearsal import runaway
 from spend_watchdog.rehearsal.loopback import Loopback
@@ -104,7 +104,7 @@ class Demo:
         return agent
 
     def _rule(self) -> RuleView | None:
-        latest = mailbox.read_status(self._folder / "state")
+        latest = control.read_status(self._folder / "state")
         return latest[0].rules["burst"] if latest and latest[0].sources["openai"].state == "ok" else None
 
     def _alerts_shown(self) -> bool:

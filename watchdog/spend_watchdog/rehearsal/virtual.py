@@ -10,7 +10,7 @@ from itertools import count
 
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.units import duration
-from spend_watchdog.daemon.runtime import T, attempt
+from spend_watchdog.engine.runtime import T, attempt
 
 
 class VirtualRuntime:

@@ -10,9 +10,9 @@ from spend_watchdog.core.ports import Outcome, Sweep
 from spend_watchdog.core.rules import EVERYTHING, Rule
 from spend_watchdog.core.text import counted, listed
 from spend_watchdog.core.units import dollars, duration
-from spend_watchdog.daemon import wording
-from spend_watchdog.daemon.engine import Engine
-from spend_watchdog.daemon.live import LiveRuntime
+from spend_watchdog.daemon.runtime import LiveRuntime
+from spend_watchdog.engine import messages
+from spend_watchdog.engine.engine import Engine
 from spend_watchdog.sources.gateway import Gateway
 from spend_watchdog.store.store import Store
 from spend_watchdog.wrapper.child import Child
@@ -88,7 +88,7 @@ class Session:
         self._until(lambda: first.stops[TARGET].state != "stopping")
         self._child.restore_terminal()
         if first.stops[TARGET].count or first.stops[TARGET].problems:
-            self._say(wording.stop_line(TARGET, first.stops[TARGET]).removesuffix(" Retrying."))
+            self._say(messages.stop_line(TARGET, first.stops[TARGET]).removesuffix(" Retrying."))
 
     def _end_leftovers(self) -> None:
         """Nothing could hold them to the limits once the gateways are gone."""

@@ -6,7 +6,7 @@ from math import ceil, floor
 from spend_watchdog.core.charges import Charge, Gauge, Labels, labels
 from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.usage import Usage
-from spend_watchdog.daemon.engine import Engine
+from spend_watchdog.engine.engine import Engine
 from spend_watchdog.gateway.calls import Call, Settlement, Ticket
 from spend_watchdog.rehearsal.simulation.assumptions import Setup
 from spend_watchdog.rehearsal.simulation.spending import Spending

@@ -14,7 +14,7 @@ from spend_watchdog.core.ports import Found, Outcome, Poll, Reading, Source, Swe
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.state import Hold, Incident
 from spend_watchdog.core.units import DAY, HOUR, quantity
-from spend_watchdog.daemon.engine import Engine
+from spend_watchdog.engine.engine import Engine
 from spend_watchdog.rehearsal.simulation.assumptions import Setup, arrangements
 from spend_watchdog.rehearsal.simulation.feeds import START, Feed, Gateway, Polled
 from spend_watchdog.rehearsal.simulation.scenario import Scenario

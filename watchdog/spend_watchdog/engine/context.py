@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import KEY_IDS
 from spend_watchdog.core.state import Incident, State
-from spend_watchdog.daemon.books import Books
-from spend_watchdog.daemon.outbox import Outbox
-from spend_watchdog.daemon.runtime import Runtime
+from spend_watchdog.engine.outbox import Outbox
+from spend_watchdog.engine.rule_totals import Books
+from spend_watchdog.engine.runtime import Runtime
 from spend_watchdog.store.history import Line
 from spend_watchdog.store.store import Store
 

@@ -6,9 +6,9 @@ from spend_watchdog.core.meters import ChargeMeter, Meter
 from spend_watchdog.core.rules import EVERYTHING, Rule, Verdict
 from spend_watchdog.core.state import Cause, Incident, Marks, Stop
 from spend_watchdog.core.units import MINUTE, quantity
-from spend_watchdog.daemon import wording
-from spend_watchdog.daemon.context import Context
-from spend_watchdog.daemon.readers import Reader
+from spend_watchdog.engine import messages
+from spend_watchdog.engine.context import Context
+from spend_watchdog.engine.polling import Reader
 
 # A value that hovers around a warning level is one episode, until it falls this far below.
 _EPISODE_ENDS_AT = 0.8
@@ -69,7 +69,7 @@ class Judge:
             trips = self._trips(context.state.marks_of(rule.name))
             recent = [period for period in trips.get(verdict.group, ()) if period >= rule.reaches_back_to(now)]
             trips[verdict.group] = sorted({*recent, verdict.period})
-        figures = wording.standing(rule, verdict) + (" (partly estimated)" if meter.is_estimate(now) else "")
+        figures = messages.standing(rule, verdict) + (" (partly estimated)" if meter.is_estimate(now) else "")
         headline = f"{rule.name} tripped{self._for(rule, verdict.group)}: {figures}{remark}"
         if verdict.late and rule.auto_resume:
             alert = context.outbox.alert("critical", headline, "Nothing was stopped: a new period has begun.")
@@ -88,7 +88,7 @@ class Judge:
         assert incident
         if not incident.refusal or abs(now - incident.refusal[0]) >= 1:  # Each change is a write to disk.
             incident.refusal = now, need
-        return f"{rule.name} is at {wording.standing(rule, verdict)}{remark}"
+        return f"{rule.name} is at {messages.standing(rule, verdict)}{remark}"
 
     def blind_sources(self, rule: Rule) -> list[str]:
         """Those that `when_blind` applies to."""
@@ -109,7 +109,7 @@ class Judge:
         return next((i for i in incidents if i.rule == rule.name and i.group == group and i.cause == cause), None)
 
     def _for(self, rule: Rule, group: str) -> str:
-        return wording.for_group(rule.each, group, self._context.names())
+        return messages.for_group(rule.each, group, self._context.names())
 
     def begin(self, rule: Rule, group: str, cause: Cause, headline: str, period: float | None = None) -> None:
         context = self._context
@@ -190,7 +190,7 @@ class Judge:
             if percent > warned.get(group, (None, 0))[1]:
                 warned[group] = verdict.period, percent
                 if not verdict.crossed and not self._open(rule, "limit", group):
-                    figures = wording.standing(rule, verdict)
+                    figures = messages.standing(rule, verdict)
                     headlines.append(f"{rule.name} has passed {percent:g}%{self._for(rule, group)}: {figures}")
         if headlines:
             more = len(headlines) - _MOST_HEADLINES

@@ -12,7 +12,7 @@ from spend_watchdog.core.charges import Charge
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.state import Incident
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, as_number, iso
-from spend_watchdog.daemon.context import Context
+from spend_watchdog.engine.context import Context
 from spend_watchdog.store.history import Line
 
 LABELS = ("key", "model", "instance", "project", "service")

@@ -7,8 +7,8 @@ from spend_watchdog.core.meters import Meter
 from spend_watchdog.core.rules import EVERYTHING, Verdict
 from spend_watchdog.core.state import StopState
 from spend_watchdog.core.units import DAY, Measure, as_number, iso
-from spend_watchdog.daemon import coverage, wording
-from spend_watchdog.daemon.engine import Engine
+from spend_watchdog.engine import coverage, messages
+from spend_watchdog.engine.engine import Engine
 
 
 @dataclass(frozen=True)
@@ -120,9 +120,9 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
                 details=[
                     line
                     for name, stop in incident.stops.items()
-                    for line in (wording.stop_line(name, stop), *(f"{name}: {note}" for note in stop.notes))
+                    for line in (messages.stop_line(name, stop), *(f"{name}: {note}" for note in stop.notes))
                 ],
-                commands=wording.resume_commands(config, [incident], now) if state.needs_resume(incident) else [],
+                commands=messages.resume_commands(config, [incident], now) if state.needs_resume(incident) else [],
                 acknowledged=incident.acknowledged,
             )
             for incident in state.incidents
@@ -155,7 +155,7 @@ def _rule_view(engine: Engine, meter: Meter, now: float) -> RuleView:
         state = "blind"
     elif any(rule.warning_reached(verdict.value, verdict.limit) for verdict in shown):
         state = "warning"
-    standing = wording.standing(rule, top) + wording.for_group(rule.each, top.group, context.names())
+    standing = messages.standing(rule, top) + messages.for_group(rule.each, top.group, context.names())
     standing += " (partly estimated)" * meter.is_estimate(now)
     unread = tuple(source for source in rule.sources if engine.readers[source].sight.last_read is None)
     return RuleView(state, rule.measure, top.value, top.limit, standing, top.group, unread)

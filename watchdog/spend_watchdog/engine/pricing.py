@@ -11,7 +11,7 @@ from spend_watchdog.core.ports import Source
 from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import HOUR, MINUTE
 from spend_watchdog.core.usage import Usage
-from spend_watchdog.daemon.context import Context
+from spend_watchdog.engine.context import Context
 from spend_watchdog.providers import price_list
 from spend_watchdog.providers.prices import MODEL_NOTICE, UNKNOWN_MODEL, Pricer
 from spend_watchdog.store import folder

@@ -4,18 +4,18 @@ import sqlite3
 from collections.abc import Callable
 
 from spend_watchdog.config.settings import Config
-from spend_watchdog.daemon.admission import Admission
-from spend_watchdog.daemon.announcer import Announcer
-from spend_watchdog.daemon.books import Books
-from spend_watchdog.daemon.context import Context
-from spend_watchdog.daemon.enforcer import Enforcer
-from spend_watchdog.daemon.judge import Judge
-from spend_watchdog.daemon.outbox import Outbox
-from spend_watchdog.daemon.pricing import reprice
-from spend_watchdog.daemon.readers import Reader
-from spend_watchdog.daemon.resuming import Resumed, ResumeRequest, resume
-from spend_watchdog.daemon.runtime import Runtime
-from spend_watchdog.daemon.upkeep import Upkeep
+from spend_watchdog.engine.admission import Admission
+from spend_watchdog.engine.announcer import Announcer
+from spend_watchdog.engine.commands import Resumed, ResumeRequest, resume
+from spend_watchdog.engine.context import Context
+from spend_watchdog.engine.enforcer import Enforcer
+from spend_watchdog.engine.housekeeping import Upkeep
+from spend_watchdog.engine.judge import Judge
+from spend_watchdog.engine.outbox import Outbox
+from spend_watchdog.engine.polling import Reader
+from spend_watchdog.engine.pricing import reprice
+from spend_watchdog.engine.rule_totals import Books
+from spend_watchdog.engine.runtime import Runtime
 from spend_watchdog.store.store import Store
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from spend_watchdog.core.state import Sight
 from spend_watchdog.core.units import HOUR, MINUTE
-from spend_watchdog.daemon import renames
-from spend_watchdog.daemon.context import Context
-from spend_watchdog.daemon.readers import NOTICE_KEPT
+from spend_watchdog.engine import renames
+from spend_watchdog.engine.context import Context
+from spend_watchdog.engine.polling import NOTICE_KEPT
 from spend_watchdog.store import database, folder, rollup
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from spend_watchdog.core.alerts import Alert, Level
 from spend_watchdog.core.state import Incident
 from spend_watchdog.core.units import MINUTE, quantity
-from spend_watchdog.daemon import wording
-from spend_watchdog.daemon.context import Context
+from spend_watchdog.engine import messages
+from spend_watchdog.engine.context import Context
 
 # With the loop's own tick, the alert leaves within 2 s of the trip.
 _WAIT_FOR_STOPS = 1.5
@@ -122,10 +122,10 @@ class Announcer:
         stops.sort(key=lambda pair: pair[1].state != "failed")
         closing = [top] if top else []
         if not stops:
-            closing.insert(0, wording.nothing_stopped(context.config, incidents))
-        details = [wording.stop_line(name, stop) for name, stop in stops]
+            closing.insert(0, messages.nothing_stopped(context.config, incidents))
+        details = [messages.stop_line(name, stop) for name, stop in stops]
         notes = [f"{name}: {note}" for name, stop in stops for note in stop.notes]
-        brief = [wording.stop_line(name, stop, brief=True) for name, stop in stops]
+        brief = [messages.stop_line(name, stop, brief=True) for name, stop in stops]
         held = [incident for incident in incidents if incident.holds_something and context.store.dir]
         if len(headlines) > _MOST_INCIDENTS:
             headlines = [*headlines[:_MOST_INCIDENTS], f"And {len(headlines) - _MOST_INCIDENTS:,} more."]
@@ -135,20 +135,20 @@ class Announcer:
             headlines=tuple(headlines),
             details=(*_first(details), *closing, *_first(notes)),
             brief=(*_first(brief), *closing, *_first(notes)),
-            commands=tuple(wording.resume_commands(context.config, held, context.runtime.now())),
+            commands=tuple(messages.resume_commands(context.config, held, context.runtime.now())),
             incidents=tuple(incident.id for incident in incidents),
             dry_run=context.config.dry_run,
         )
 
     def _title(self, incident: Incident) -> str:
-        return incident.rule + wording.for_group(incident.each, incident.group, self._context.names())
+        return incident.rule + messages.for_group(incident.each, incident.group, self._context.names())
 
     def _top(self, incident: Incident) -> str | None:
         context = self._context
         rule = context.config.rules.get(incident.rule)
         if rule is None or incident.cause == "blind":
             return None
-        return wording.top(rule, context.books.shares(incident), context.names())
+        return messages.top(rule, context.books.shares(incident), context.names())
 
 
 def _stopping(incident: Incident) -> bool:

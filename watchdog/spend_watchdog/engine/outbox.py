@@ -14,8 +14,8 @@ from spend_watchdog.core.ports import Channel, Undelivered
 from spend_watchdog.core.state import Letter, State
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration, iso
-from spend_watchdog.daemon import caps
-from spend_watchdog.daemon.runtime import Runtime
+from spend_watchdog.engine import caps
+from spend_watchdog.engine.runtime import Runtime
 
 log = logging.getLogger(__name__)
 

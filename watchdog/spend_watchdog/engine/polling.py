@@ -10,7 +10,7 @@ from spend_watchdog.core.ports import Notice, Poll, Reading
 from spend_watchdog.core.state import Sight
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration
-from spend_watchdog.daemon.context import Context
+from spend_watchdog.engine.context import Context
 
 log = logging.getLogger(__name__)
 

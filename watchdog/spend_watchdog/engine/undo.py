@@ -10,7 +10,7 @@ from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Target, Thing
 from spend_watchdog.core.state import Hold, Incident
 from spend_watchdog.core.text import safe
-from spend_watchdog.daemon.context import Context
+from spend_watchdog.engine.context import Context
 
 _RETRY_AFTER = 30
 _AT_ONCE = 8

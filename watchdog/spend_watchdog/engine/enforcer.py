@@ -13,8 +13,8 @@ from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Found, Outcome, Sweep, Target, Thing
 from spend_watchdog.core.state import Incident, Stop
 from spend_watchdog.core.text import listed, safe
-from spend_watchdog.daemon.context import Context
-from spend_watchdog.daemon.holds import Holds
+from spend_watchdog.engine.context import Context
+from spend_watchdog.engine.undo import Holds
 
 _RETRY_AFTER = 5
 

@@ -8,8 +8,8 @@ from spend_watchdog.core.rules import Resume, Rule
 from spend_watchdog.core.state import Hold, Incident
 from spend_watchdog.core.text import listed, safe
 from spend_watchdog.core.units import quantity
-from spend_watchdog.daemon import wording
-from spend_watchdog.daemon.context import Context
+from spend_watchdog.engine import messages
+from spend_watchdog.engine.context import Context
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def resume(context: Context, request: ResumeRequest) -> Resumed:
     resumed = Resumed(chosen, holds=list(context.state.holds.values()))
     for incident in chosen:
         rule, allow = config.rules.get(incident.rule), allowances[incident.id]
-        line = f"{incident.rule} resumed{wording.for_group(incident.each, incident.group, context.names())}"
+        line = f"{incident.rule} resumed{messages.for_group(incident.each, incident.group, context.names())}"
         line += f" by {safe(request.by, 40)}" if request.by else ""
         marks = context.state.marks_of(incident.rule)
         if rule and incident.cause == "blind":
@@ -78,7 +78,7 @@ def account(context: Context, resumed: Resumed) -> tuple[list[str], bool]:
             held = [hold.label for hold in state.holds_of(incident)]
             targets = ", ".join(incident.stops)
             what = f"{targets} ({listed(held)})" if targets and held else targets or listed(held)
-            (command,) = wording.resume_commands(context.config, [incident], context.runtime.now())
+            (command,) = messages.resume_commands(context.config, [incident], context.runtime.now())
             lines.append(f"Still held by {incident.rule}: {what}. To lift that: {command}")
     return lines, not owed
 
@@ -101,7 +101,7 @@ def _chosen(context: Context, request: ResumeRequest) -> list[Incident]:
     if len(meant) > 1:
         raise Refusal(f'several keys are named "{safe(request.value)}". Give an id: {listed(sorted(meant), 20)}.')
     if not meant:
-        tripped = listed([wording.named(value, names) for value in values], 20)
+        tripped = listed([messages.named(value, names) for value in values], 20)
         hint = f"Tripped: {tripped}." if values else "--value is for a rule with each."
         raise Refusal(f'no incident is open for "{safe(request.value)}". {hint}')
     return [incident for incident in chosen if incident.group in meant]
@@ -117,8 +117,8 @@ def _allowance(context: Context, incident: Incident, request: ResumeRequest, cho
             return parse_money(request.allow) if rule.measure == "spend" else parse_count(request.allow)
         except ValueError as error:
             raise Refusal(f'--allow "{safe(request.allow)}" {error}') from None
-    if wording.needs_allowance(incident, rule, now):
-        commands = "\n  ".join(wording.resume_commands(context.config, chosen, now))
+    if messages.needs_allowance(incident, rule, now):
+        commands = "\n  ".join(messages.resume_commands(context.config, chosen, now))
         raise Refusal(
             f"{rule.name} has used up its limit for this {rule.per.unit}, so nothing was resumed. "
             f"Say how much more it may use, for example:\n  {commands}"

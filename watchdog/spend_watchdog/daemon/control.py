@@ -11,10 +11,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from spend_watchdog.core.failure import Refusal
 from spend_watchdog.core.text import counted, safe
-from spend_watchdog.daemon.context import Context
-from spend_watchdog.daemon.engine import Engine
-from spend_watchdog.daemon.resuming import Resumed, ResumeRequest, account
-from spend_watchdog.daemon.snapshot import Snapshot
+from spend_watchdog.engine.commands import Resumed, ResumeRequest, account
+from spend_watchdog.engine.context import Context
+from spend_watchdog.engine.engine import Engine
+from spend_watchdog.engine.snapshot import Snapshot
 from spend_watchdog.store import folder
 
 STATUS = "status.json"

@@ -16,9 +16,9 @@ from spend_watchdog.core.rules import Verdict
 from spend_watchdog.core.state import Incident
 from spend_watchdog.core.tallies import TURN
 from spend_watchdog.core.units import as_number
-from spend_watchdog.daemon.context import Context
-from spend_watchdog.daemon.judge import Judge
-from spend_watchdog.daemon.readers import Reader
+from spend_watchdog.engine.context import Context
+from spend_watchdog.engine.judge import Judge
+from spend_watchdog.engine.polling import Reader
 from spend_watchdog.gateway.calls import Call, Gate, Settlement, Ticket
 from spend_watchdog.gateway.costs import Costs, Estimate
 from spend_watchdog.gateway.history import ModelHistory

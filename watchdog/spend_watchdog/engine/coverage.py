@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from spend_watchdog.core.rules import WHOLE_RUN, Rule, spelling
 from spend_watchdog.core.units import HOUR, iso
-from spend_watchdog.daemon.context import Context
+from spend_watchdog.engine.context import Context
 
 _NEAR_MISS = 0.85  # How alike two values must be for one to pass as a slip for the other.
 

@@ -1,0 +1,1 @@
+"""Views for a person, which change nothing: `status`, `check`, `drill` and `report`."""
