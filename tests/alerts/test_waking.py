@@ -18,7 +18,7 @@ from spend_watchdog.config.load import load
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.daemon.control import AckRequest, acknowledge
-from spend_watchdog.providers import isolated
+from spend_watchdog.host import children
 from spend_watchdog.rehearsal.loopback import Response
 from spend_watchdog.rehearsal.standins import SlackStandIn, TwilioStandIn
 from tests.support import faults
@@ -31,7 +31,7 @@ ACCOUNT = "account_sid: AC123456, auth_token: hush-hush, from: +12025550100, to:
 @pytest.fixture
 def inline(monkeypatch):
     """The real SDKs in this process: a child for each of a hundred requests would only cost time."""
-    monkeypatch.setattr(isolated, "call", lambda deadline, function, *args: function(*args))
+    monkeypatch.setattr(children, "call", lambda deadline, function, *args: function(*args))
 
 
 @pytest.fixture
@@ -236,7 +236,7 @@ def test_a_url_that_apprise_refuses_is_a_config_mistake_that_does_not_quote_it(w
 
 @pytest.mark.parametrize("command", [["status"], ["report"], ["ack"], ["resume", "--all"]])
 def test_a_command_that_sends_nothing_does_not_wait_for_apprise(world, monkeypatch, command):
-    monkeypatch.setattr(isolated, "call", lambda *_: None)
+    monkeypatch.setattr(children, "call", lambda *_: None)
     world.configure(BURST, PARTS + '  push: {type: apprise, url: "json://127.0.0.1:1"}\n')
-    monkeypatch.setattr(isolated, "call", lambda *_: pytest.fail("it started a helper"))
+    monkeypatch.setattr(children, "call", lambda *_: pytest.fail("it started a helper"))
     assert CliRunner().invoke(main, [*command, "-c", str(world.config.path)], catch_exceptions=False).stdout

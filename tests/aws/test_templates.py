@@ -9,7 +9,7 @@ import botocore.session
 import pytest
 
 import spend_watchdog
-from spend_watchdog.providers.aws.models import LOADER
+from spend_watchdog.clients.aws.models import LOADER
 from tests.support.templates import FOLDER, UNLISTED, actions, granted, resources
 
 PACKAGE = Path(spend_watchdog.__file__).parent

@@ -2,7 +2,7 @@
 
 import pytest
 
-from spend_watchdog.gateway.turns import Turns
+from spend_watchdog.gateway.fingerprint import Turns
 
 
 def chat(n, arguments, result):

@@ -9,10 +9,10 @@ import yaml
 from genai_prices import Usage as LibraryUsage
 from genai_prices.data_units import unit_data
 
+from spend_watchdog.clients import price_list
+from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.config.settings import Config, ModelPrice
 from spend_watchdog.core.usage import Usage
-from spend_watchdog.providers import price_list
-from spend_watchdog.providers.prices import Pricer
 from tests.support.world import moment
 
 NOW = moment("2026-12-20T12:00Z")

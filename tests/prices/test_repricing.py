@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
+from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.config.settings import ModelPrice
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.units import DAY, HOUR
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.daemon import offline
-from spend_watchdog.providers.prices import Pricer
 from spend_watchdog.store import database
 from tests.support.world import PARTS
 

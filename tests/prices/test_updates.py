@@ -7,11 +7,11 @@ from functools import cache
 import pytest
 from genai_prices.update_prices import DEFAULT_UPDATE_URL
 
+from spend_watchdog.clients.price_list import price_list, utc
+from spend_watchdog.clients.price_updates import vetted
 from spend_watchdog.config.document import ConfigError
 from spend_watchdog.config.load import load, load_for_exec
 from spend_watchdog.core.failure import Failure
-from spend_watchdog.providers.price_list import price_list, utc
-from spend_watchdog.providers.price_updates import vetted
 from spend_watchdog.rehearsal.loopback import Response
 
 CONFIG = """

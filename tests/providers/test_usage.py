@@ -6,9 +6,9 @@ from copy import deepcopy
 
 import pytest
 
+from spend_watchdog.clients.prices import Pricer
+from spend_watchdog.clients.usage import anthropic, openai
 from spend_watchdog.config.load import load
-from spend_watchdog.providers.prices import Pricer
-from spend_watchdog.providers.usage import anthropic, openai
 from tests.support.world import moment
 
 SONNET, OPUS = "claude-sonnet-4-5", "claude-opus-4-8"  # $3 in and $15 out; $5 and $25.

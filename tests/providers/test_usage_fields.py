@@ -6,9 +6,9 @@ from importlib import import_module
 import pytest
 from pydantic import BaseModel
 
-from spend_watchdog.providers.usage import anthropic, openai
-from spend_watchdog.providers.usage.fields import ELSEWHERE, UNPRICED, Skip
-from spend_watchdog.sources import openai_usage as openai_source
+from spend_watchdog.clients.usage import anthropic, openai
+from spend_watchdog.clients.usage.fields import ELSEWHERE, UNPRICED, Skip
+from spend_watchdog.sources import openai as openai_source
 
 RESPONSES = "openai.types.responses"
 ROW = {**openai_source.OTHER_FIELDS, **dict.fromkeys(openai_source.Row.model_fields, ELSEWHERE)}

@@ -8,8 +8,8 @@ from threading import Event
 
 import pytest
 
+from spend_watchdog.clients import http
 from spend_watchdog.core.failure import Failure
-from spend_watchdog.providers import http
 
 SILENT_RESOLVER = """
 import runpy, socket, threading

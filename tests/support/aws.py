@@ -319,6 +319,6 @@ def aws(monkeypatch, tmp_path):
     made = Aws()
     for name, value in made.environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("spend_watchdog.providers.aws.metadata.ASSET_TAG", tmp_path / "board_asset_tag")
+    monkeypatch.setattr("spend_watchdog.clients.aws.metadata.ASSET_TAG", tmp_path / "board_asset_tag")
     yield made
     made.close()

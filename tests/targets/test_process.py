@@ -14,9 +14,9 @@ import pytest
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Sweep
 from spend_watchdog.core.state import Hold
-from spend_watchdog.providers import cgroups, processes
+from spend_watchdog.host import cgroups, processes
+from spend_watchdog.host.names import is_owners_command, script_of
 from spend_watchdog.targets.process import ProcessSettings
-from spend_watchdog.targets.processes.names import is_owners_command, script_of
 from tests.support.host import eventually
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to run processes as another user")

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from spend_watchdog.clients import apprise
 from spend_watchdog.config.settings import AlertSettings, Config
 from spend_watchdog.config.values import SecretText
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Channel
 from spend_watchdog.core.text import safe
-from spend_watchdog.providers import apprise, isolated
+from spend_watchdog.host import children
 
 _DEADLINE = 25
 _TYPES = {"info": "info", "warning": "warning", "critical": "failure"}
@@ -30,7 +31,7 @@ class AppriseSettings(AlertSettings):
 
     def mistakes(self, name: str, config: Config) -> Iterator[tuple[str, str]]:
         with suppress(Failure):  # The URL is not set here, or the host is too loaded to ask.
-            if why := isolated.call(_DEADLINE, apprise.fault_in, self.url.reveal()):
+            if why := children.call(_DEADLINE, apprise.fault_in, self.url.reveal()):
                 yield "url", why
 
 
@@ -43,4 +44,4 @@ class Apprise(Channel):
         # Some services show only the title, some only the body, and Apprise joins the two for others.
         body = "\n".join([lines[0].removeprefix(f"{alert.origin}: "), *lines[1:]])
         url = self._settings.url.reveal()
-        isolated.call(_DEADLINE, apprise.notify, url, safe(lines[0], 200), body, _TYPES[alert.level])
+        children.call(_DEADLINE, apprise.notify, url, safe(lines[0], 200), body, _TYPES[alert.level])

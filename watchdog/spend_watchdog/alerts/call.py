@@ -1,13 +1,14 @@
 """`type: call`, through Twilio: a voice reads the alert out, and the outbox rings again until someone reacts."""
 
 from spend_watchdog.alerts.sms import DEADLINE, TwilioSettings
+from spend_watchdog.clients import twilio
 from spend_watchdog.config.settings import Config, MinLevel
 from spend_watchdog.config.values import Interval
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.ports import Channel, Undelivered
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
-from spend_watchdog.providers import isolated, twilio
+from spend_watchdog.host import children
 
 _LONGEST = 600  # Even if every character needs escaping, the script stays under Twilio's 4,000.
 
@@ -29,10 +30,10 @@ class Call(Channel):
 
     def send(self, alert: Alert, recipient: str) -> str:
         settings = self._settings
-        return isolated.call(DEADLINE, twilio.place_call, settings.account(), settings.sender, recipient, speech(alert))
+        return children.call(DEADLINE, twilio.place_call, settings.account(), settings.sender, recipient, speech(alert))
 
     def arrived(self, receipt: str) -> bool:
-        status = isolated.call(DEADLINE, twilio.call_status, self._settings.account(), receipt)
+        status = children.call(DEADLINE, twilio.call_status, self._settings.account(), receipt)
         if status in ("failed", "canceled"):
             raise Undelivered(f"Twilio queued the call, then reported it {status}", permanent=True)
         if status in ("busy", "no-answer"):

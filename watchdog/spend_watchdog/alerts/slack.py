@@ -3,11 +3,12 @@
 import html
 from collections.abc import Iterator
 
+from spend_watchdog.clients import slack
 from spend_watchdog.config.settings import AlertSettings, Config
 from spend_watchdog.config.values import SecretText, SecretUrl, Text, Url
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.ports import Channel
-from spend_watchdog.providers import isolated, slack
+from spend_watchdog.host import children
 
 _DEADLINE = 15
 _LONGEST = 3900  # Slack splits a longer text.
@@ -37,11 +38,11 @@ class Slack(Channel):
     def send(self, alert: Alert, recipient: str) -> None:
         settings, text = self._settings, render(alert)
         if settings.webhook_url:
-            isolated.call(_DEADLINE, slack.post_to_webhook, settings.webhook_url.reveal(), text)
+            children.call(_DEADLINE, slack.post_to_webhook, settings.webhook_url.reveal(), text)
         else:
             assert settings.token and settings.channel
             token = settings.token.reveal()
-            isolated.call(_DEADLINE, slack.post_as_bot, settings.base_url, token, settings.channel, text)
+            children.call(_DEADLINE, slack.post_as_bot, settings.base_url, token, settings.channel, text)
 
 
 def render(alert: Alert) -> str:

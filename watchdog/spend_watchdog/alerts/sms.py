@@ -5,11 +5,12 @@ from typing import Annotated
 
 from pydantic import Field
 
+from spend_watchdog.clients import twilio
 from spend_watchdog.config.settings import AlertSettings, Config, MinLevel
 from spend_watchdog.config.values import Phone, SecretText, Url, Words
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.ports import Channel, Undelivered
-from spend_watchdog.providers import isolated, twilio
+from spend_watchdog.host import children
 
 DEADLINE = 15
 TWO_SEGMENTS = 305  # 2 x 153, less one: an escaped character is never split between segments.
@@ -47,12 +48,12 @@ class Sms(Channel):
 
     def send(self, alert: Alert, recipient: str) -> str:
         settings = self._settings
-        return isolated.call(
+        return children.call(
             DEADLINE, twilio.send_message, settings.account(), settings.sender, recipient, render(alert)
         )
 
     def arrived(self, receipt: str) -> bool:
-        status, why = isolated.call(DEADLINE, twilio.message_status, self._settings.account(), receipt)
+        status, why = children.call(DEADLINE, twilio.message_status, self._settings.account(), receipt)
         if status in ("undelivered", "failed", "canceled"):
             said = f"Twilio queued the text, then reported it {status}" + (f": {why}" if why else "")
             raise Undelivered(said, permanent=True)

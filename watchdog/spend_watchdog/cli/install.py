@@ -14,7 +14,7 @@ from spend_watchdog.config.values import Unset
 from spend_watchdog.core.failure import Failure, Refusal
 from spend_watchdog.core.text import safe
 from spend_watchdog.engine import messages
-from spend_watchdog.providers.systemctl import Manager
+from spend_watchdog.host.systemctl import Manager
 from spend_watchdog.setup import files, service
 from spend_watchdog.setup.steps import Plan
 

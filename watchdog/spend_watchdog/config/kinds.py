@@ -22,7 +22,7 @@ KINDS = {
         "process": "process:ProcessSettings",
         "systemd": "systemd:SystemdSettings",
         "api-key": "api_key:ApiKeySettings",
-        "ec2": "ec2:Ec2TargetSettings",
+        "ec2": "ec2.target:Ec2TargetSettings",
         "aws-identity": "aws_identity:IdentitySettings",
         "command": "command:CommandSettings",
     },

@@ -53,7 +53,7 @@ class Heartbeat:
 
 
 def _ping(url: Secret) -> None:
-    from spend_watchdog.providers import http
+    from spend_watchdog.clients import http
 
     answer = http.request("its service", "GET", url.reveal(), deadline=_DEADLINE)
     if answer.body.startswith(b"OK (not found)"):  # With a 200, and a check that is never pinged never alerts.

@@ -19,7 +19,7 @@ from spend_watchdog.core.units import duration
 from spend_watchdog.daemon.runtime import LiveRuntime
 from spend_watchdog.diagnostics.check import TargetCheck, check_targets
 from spend_watchdog.engine.snapshot import Snapshot
-from spend_watchdog.targets.processes.tree import Tree
+from spend_watchdog.host.tree import Tree
 
 DELIVERY_WAIT = 120  # A call rings for a minute before it counts as unanswered.
 _SENDS = 3

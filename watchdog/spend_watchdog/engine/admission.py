@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.meters import ChargeMeter, RepeatMeter
 from spend_watchdog.core.ports import Notice, Reading
@@ -20,9 +21,8 @@ from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.judge import Judge
 from spend_watchdog.engine.polling import Reader
 from spend_watchdog.gateway.calls import Call, Gate, Settlement, Ticket
-from spend_watchdog.gateway.costs import Costs, Estimate
+from spend_watchdog.gateway.estimates import Costs, Estimate
 from spend_watchdog.gateway.history import ModelHistory
-from spend_watchdog.providers.prices import Pricer
 
 _IN_FLIGHT, _HISTORY = "call ", "model "  # Keys of the memo start with these.
 _RIGHT_OF_WAY = 0.25  # For this long after a trip, calls stand still and leave the processor to the stop.

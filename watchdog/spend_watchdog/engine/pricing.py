@@ -5,6 +5,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from spend_watchdog.clients import price_list
+from spend_watchdog.clients.prices import MODEL_NOTICE, UNKNOWN_MODEL, Pricer
 from spend_watchdog.core.charges import Charge
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Source
@@ -12,8 +14,6 @@ from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import HOUR, MINUTE
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.engine.context import Context
-from spend_watchdog.providers import price_list
-from spend_watchdog.providers.prices import MODEL_NOTICE, UNKNOWN_MODEL, Pricer
 from spend_watchdog.store import folder
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class PriceUpdater:
 
     def _update(self, url: str, saved: Path) -> bool:
         """Runs off the loop. True if the list has changed."""
-        from spend_watchdog.providers import price_updates
+        from spend_watchdog.clients import price_updates
 
         text = price_updates.download(url)
         with suppress(OSError):

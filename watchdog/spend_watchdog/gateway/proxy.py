@@ -9,12 +9,12 @@ from aiohttp import web
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
 from spend_watchdog.gateway import errors, requests, routes
+from spend_watchdog.gateway.bridge import Line
 from spend_watchdog.gateway.calls import Call, Settlement, Ticket
 from spend_watchdog.gateway.errors import Rejection
-from spend_watchdog.gateway.line import Line
+from spend_watchdog.gateway.fingerprint import Turns
 from spend_watchdog.gateway.replies import Tap, provider_at
 from spend_watchdog.gateway.routes import Route
-from spend_watchdog.gateway.turns import Turns
 from spend_watchdog.gateway.upstream import LARGEST_BODY, NeverSent, Relay, Upstream
 
 if TYPE_CHECKING:

@@ -6,14 +6,14 @@ from typing import Any
 
 from genai_prices.data_snapshot import get_snapshot
 
+from spend_watchdog.clients.usage import anthropic, openai
+from spend_watchdog.clients.usage.fields import as_object
+from spend_watchdog.clients.usage.report import Report
 from spend_watchdog.core.ports import Notice
 from spend_watchdog.core.text import safe
 from spend_watchdog.gateway import requests
 from spend_watchdog.gateway.calls import Settlement
 from spend_watchdog.gateway.routes import CHAT, EMBEDDINGS, Route
-from spend_watchdog.providers.usage import anthropic, openai
-from spend_watchdog.providers.usage.fields import as_object
-from spend_watchdog.providers.usage.report import Report
 
 ENCODINGS = ("gzip", "deflate")  # Those that can be read here.
 

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
+from spend_watchdog.clients.usage.fields import as_object
 from spend_watchdog.core.usage import Variant
-from spend_watchdog.providers.usage.fields import as_object
 
 _BYTES_PER_TOKEN = 4
 _PADDING_PER_ESCAPE = 3  # Many encoders spend six bytes on a character that has at most three.

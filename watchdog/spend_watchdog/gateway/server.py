@@ -7,10 +7,10 @@ from threading import Event, Thread
 
 from aiohttp import web
 
+from spend_watchdog.clients import http
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.gateway.proxy import Proxy
-from spend_watchdog.providers import http
-from spend_watchdog.providers.processes import allow_many_handles
+from spend_watchdog.host.processes import allow_many_handles
 
 _PATIENCE = 10
 _TIME_TO_CLOSE = 1

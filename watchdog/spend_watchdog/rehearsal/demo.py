@@ -18,7 +18,7 @@ from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.units import dollars
 from spend_watchdog.daemon import control
 from spend_watchdog.engine.snapshot import RuleView
-from spend_watchdog.providers import processes
+from spend_watchdog.host import processes
 from spend_watchdog.rehearsal import runaway
 from spend_watchdog.rehearsal.loopback import Loopback
 from spend_watchdog.rehearsal.standins import OpenAIStandIn, SlackStandIn, TwilioStandIn

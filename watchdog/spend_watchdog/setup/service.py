@@ -11,7 +11,7 @@ from spend_watchdog.config.locations import NAME, SYSTEM_CONFIG, SYSTEM_STATE
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.failure import Refusal
 from spend_watchdog.core.text import listed
-from spend_watchdog.providers.systemctl import Manager
+from spend_watchdog.host.systemctl import Manager
 from spend_watchdog.setup import files, hazards, steps
 from spend_watchdog.setup.files import UNIT
 from spend_watchdog.setup.steps import Plan, Step

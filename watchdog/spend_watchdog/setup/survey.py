@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from spend_watchdog.providers import processes
-from spend_watchdog.targets.processes.names import names_of
+from spend_watchdog.host import processes
+from spend_watchdog.host.names import names_of
 
 # A source's type, to its program, the variable that moves its folder, and that folder's usual places.
 CODING_AGENTS = {

@@ -1,10 +1,17 @@
-"""`type: anthropic`: the organization's usage, in one-minute buckets."""
+"""`type: anthropic`: the organization's usage, in one-minute buckets, and its keys.
 
-from collections.abc import Iterator
+The admin API is called over plain HTTP: the SDK would cost 60 MiB, and lacks the usage report.
+"""
+
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from pydantic import BaseModel
 
+from spend_watchdog.clients.http import HttpFailure, every_page
+from spend_watchdog.clients.keys import Account, Key, Lender, Listing, Moment, segment
+from spend_watchdog.clients.prices import Pricer
+from spend_watchdog.clients.usage.anthropic import read_row
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import SecretText, Url
 from spend_watchdog.core.charges import Charge, labels
@@ -12,14 +19,62 @@ from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Notice, Poll, Reading, Source
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE, iso
-from spend_watchdog.providers.anthropic import BASE_URL, Anthropic
-from spend_watchdog.providers.http import HttpFailure
-from spend_watchdog.providers.keys import Lender, Moment
-from spend_watchdog.providers.paging import every_page
-from spend_watchdog.providers.prices import Pricer
-from spend_watchdog.providers.usage.anthropic import read_row
-from spend_watchdog.sources.buckets import Bucket, PricedRow, Range, read_series
-from spend_watchdog.sources.named_keys import NamedKeys
+from spend_watchdog.sources.base.buckets import Bucket, PricedRow, Range, read_series
+from spend_watchdog.sources.base.named_keys import NamedKeys
+
+BASE_URL = "https://api.anthropic.com"
+_KEYS = "v1/organizations/api_keys"
+
+
+class _Key(BaseModel):
+    id: str
+    name: str | None = None
+    status: str
+    partial_key_hint: str | None = None
+
+    def plain(self) -> Key:
+        return Key(
+            self.id,
+            self.name or "",
+            hint=self.partial_key_hint or "",
+            setting=self.status,
+            disabled=self.status == "inactive",
+            dead=self.status in ("archived", "expired"),
+        )
+
+
+class _Page(BaseModel):
+    data: list[_Key]
+    has_more: bool
+    last_id: str | None = None
+
+
+class Anthropic(Account):
+    peer = "Anthropic"
+    id_form = r"apikey_\S+"
+    advice = "admin_key must be an organization's admin key, sk-ant-admin..."
+    headers: Mapping[str, str] = {"anthropic-version": "2026-10-21"}
+
+    def keys(self) -> Listing:
+        def page(after: str | None) -> tuple[list[_Key], bool, str | None]:
+            parsed = self.call("GET", _KEYS, {"limit": 1000, **({"after_id": after} if after else {})}).parsed(_Page)
+            return parsed.data, parsed.has_more, parsed.last_id
+
+        return Listing([key.plain() for key in every_page(self.peer, page)])
+
+    def key(self, id: str, project: str = "") -> Key | None:
+        answer = self.get(f"{_KEYS}/{segment(id)}")
+        return answer and answer.parsed(_Key).plain()
+
+    def disable(self, key: Key) -> None:
+        self.restore(key, "inactive")
+
+    def restore(self, key: Key, setting: bool | int | str | None) -> None:
+        self.call("POST", f"{_KEYS}/{segment(key.id)}", body={"status": setting})
+
+    def delete(self, key: Key) -> None:
+        self.restore(key, "archived")  # What the Console calls Delete.
+
 
 _REPORT = "v1/organizations/usage_report/messages"
 _GROUP_BY = ("api_key_id", "workspace_id", "model", "service_tier", "context_window")
@@ -63,7 +118,7 @@ class _Bucket(BaseModel):
     results: list[_Row]
 
 
-class _Page(BaseModel):
+class _UsagePage(BaseModel):
     data: list[_Bucket]
     has_more: bool
     next_page: str | None = None
@@ -105,7 +160,7 @@ class AnthropicSource(Source):
         def page(token: str | None) -> tuple[list[Bucket], bool, str | None]:
             params = query | ({"page": token} if token else {})
             answer = self._account.call("GET", _REPORT, params, headers=_SHOW_SPEED if by_speed else None)
-            parsed, buckets = answer.parsed(_Page), []
+            parsed, buckets = answer.parsed(_UsagePage), []
             for bucket in parsed.data:
                 start, end = bucket.starting_at.timestamp(), bucket.ending_at.timestamp()
                 priced = [self._charge(row, start, end) for row in bucket.results]

@@ -6,6 +6,13 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
+from spend_watchdog.clients.aws.account import Account
+from spend_watchdog.clients.aws.instances import batches
+from spend_watchdog.clients.aws.regions import Tour
+from spend_watchdog.clients.aws.settings import RegionalSourceSettings
+from spend_watchdog.clients.aws.twins import counted_twice
+from spend_watchdog.clients.prices import Pricer
+from spend_watchdog.clients.usage.report import unpriced
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.failure import Failure
@@ -13,14 +20,7 @@ from spend_watchdog.core.ports import Finding, Notice, Poll, Reading, Source
 from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, dollars, duration
 from spend_watchdog.core.usage import Usage
-from spend_watchdog.providers.aws.account import Account
-from spend_watchdog.providers.aws.instances import batches
-from spend_watchdog.providers.aws.regions import Tour
-from spend_watchdog.providers.aws.settings import RegionalSourceSettings
-from spend_watchdog.providers.prices import Pricer
-from spend_watchdog.providers.usage.report import unpriced
-from spend_watchdog.sources.aws_twins import counted_twice
-from spend_watchdog.sources.buckets import Bucket, PricedRow, Range, read_series
+from spend_watchdog.sources.base.buckets import Bucket, PricedRow, Range, read_series
 
 # Each namespace reports the same tokens under several sets of dimensions. Only this one is read.
 _DIMENSIONS = {"AWS/Bedrock": "ModelId", "AWS/BedrockMantle": "Model"}

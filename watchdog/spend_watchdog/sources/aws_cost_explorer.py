@@ -6,6 +6,9 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Literal
 
+from spend_watchdog.clients.aws.account import Reply
+from spend_watchdog.clients.aws.errors import AwsFailure
+from spend_watchdog.clients.aws.settings import AwsSourceSettings
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import Duration, Interval
 from spend_watchdog.core.charges import Charge, labels
@@ -13,9 +16,6 @@ from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Cover, Finding, Poll, Reading, Source
 from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import DAY, DOLLAR, HOUR, dollars, duration, iso, micros
-from spend_watchdog.providers.aws.account import Reply
-from spend_watchdog.providers.aws.errors import AwsFailure
-from spend_watchdog.providers.aws.settings import AwsSourceSettings
 
 _REQUEST = DOLLAR // 100
 _METRIC = "UnblendedCost"

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Poll, Source
-from spend_watchdog.providers.prices import Pricer
-from spend_watchdog.sources.agent_logs import AgentLogs, AgentSettings, Call, State, text_at
+from spend_watchdog.sources.base.log_source import AgentLogs, AgentSettings, Call, State, text_at
 from spend_watchdog.sources.claude_replies import calls_in
 from spend_watchdog.sources.claude_totals import CALL_MARKERS, MARKER, SessionTotals, total_in
 

@@ -6,12 +6,12 @@ All of them carry its message id, and the largest counts.
 
 from typing import Any
 
+from spend_watchdog.clients.usage import anthropic
+from spend_watchdog.clients.usage.fields import as_object, objects
+from spend_watchdog.clients.usage.report import Report
 from spend_watchdog.core.units import DOLLAR
 from spend_watchdog.core.usage import Usage
-from spend_watchdog.providers.usage import anthropic
-from spend_watchdog.providers.usage.fields import as_object, objects
-from spend_watchdog.providers.usage.report import Report
-from spend_watchdog.sources.agent_logs import Call, State, text_at, time_of
+from spend_watchdog.sources.base.log_source import Call, State, text_at, time_of
 
 _DEAREST_REPLY = 10_000
 

@@ -13,13 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from spend_watchdog.clients.usage import anthropic
+from spend_watchdog.clients.usage.fields import as_object
 from spend_watchdog.core.usage import Usage
-from spend_watchdog.providers.usage import anthropic
-from spend_watchdog.providers.usage.fields import as_object
-from spend_watchdog.sources.agent_logs import Call, State, parse, text_at, time_of
+from spend_watchdog.sources.base.log_files import LogTree, Stamp
+from spend_watchdog.sources.base.log_source import Call, State, parse, text_at, time_of
+from spend_watchdog.sources.base.skimming import Bookmark, Marked
 from spend_watchdog.sources.claude_replies import calls_in
-from spend_watchdog.sources.log_tree import LogTree, Stamp
-from spend_watchdog.sources.skimming import Bookmark, Marked
 
 MARKER = b'"cost-state"'
 CALL_MARKERS = (b'"usage"', b'"model_call"')

@@ -5,13 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from spend_watchdog.clients.prices import Pricer
+from spend_watchdog.clients.usage import openai
+from spend_watchdog.clients.usage.fields import tier
+from spend_watchdog.clients.usage.report import Report
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Poll, Source
-from spend_watchdog.providers.prices import Pricer
-from spend_watchdog.providers.usage import openai
-from spend_watchdog.providers.usage.fields import tier
-from spend_watchdog.providers.usage.report import Report
-from spend_watchdog.sources.agent_logs import AgentLogs, AgentSettings, Call, State, text_at, time_of
+from spend_watchdog.sources.base.log_source import AgentLogs, AgentSettings, Call, State, text_at, time_of
 from spend_watchdog.sources.codex_replays import Replays
 from spend_watchdog.sources.codex_steps import MARKER, Step, Tokens, step_in
 

@@ -10,10 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from spend_watchdog.core.ports import Poll
-from spend_watchdog.sources.agent_logs import State, parse, text_at
+from spend_watchdog.sources.base.log_files import LogTree
+from spend_watchdog.sources.base.log_source import State, parse, text_at
+from spend_watchdog.sources.base.skimming import Bookmark, Marked
 from spend_watchdog.sources.codex_steps import MARKER, Step, step_in
-from spend_watchdog.sources.log_tree import LogTree
-from spend_watchdog.sources.skimming import Bookmark, Marked
 
 # A replay is written in one go, while a model takes seconds to answer.
 _GAP = 1

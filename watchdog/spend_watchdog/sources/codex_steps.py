@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from spend_watchdog.providers.usage import openai
-from spend_watchdog.providers.usage.fields import as_object, counts_in
-from spend_watchdog.providers.usage.report import Report
-from spend_watchdog.sources.agent_logs import text_at, time_of
+from spend_watchdog.clients.usage import openai
+from spend_watchdog.clients.usage.fields import as_object, counts_in
+from spend_watchdog.clients.usage.report import Report
+from spend_watchdog.sources.base.log_source import text_at, time_of
 
 MARKER = b'"token_'
 

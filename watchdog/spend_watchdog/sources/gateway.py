@@ -16,7 +16,7 @@ from spend_watchdog.core.ports import Poll, Reading, Source
 from spend_watchdog.gateway.calls import Desk, Gate
 
 if TYPE_CHECKING:
-    from spend_watchdog.gateway.line import Line
+    from spend_watchdog.gateway.bridge import Line
     from spend_watchdog.gateway.server import Server
 
 Api = Literal["openai", "anthropic"]
@@ -129,7 +129,7 @@ class Gateway(Gate):
         return self._socket
 
     def open(self, name: str, desk: Desk, post: Callable[[Callable[[], None]], None]) -> None:
-        from spend_watchdog.gateway.line import Line
+        from spend_watchdog.gateway.bridge import Line
         from spend_watchdog.gateway.proxy import Proxy
         from spend_watchdog.gateway.server import Server
 

@@ -1,8 +1,143 @@
-"""`type: litellm`: the running total of one virtual key or, with the master key, of all."""
+"""`type: litellm`: each key's running total. A virtual key sees itself; the master key, or an admin's, sees all."""
 
+from pydantic import BaseModel
+
+from spend_watchdog.clients.http import HttpFailure, every_page
+from spend_watchdog.clients.keys import Account, Dollars, Key, Listing, Moment, Tally, hashed
 from spend_watchdog.config.values import Url
-from spend_watchdog.providers.litellm import BASE_URL, LiteLLM
-from spend_watchdog.sources.totals import TotalsSettings
+from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.units import DOLLAR
+from spend_watchdog.sources.base.running_totals import TotalsSettings
+
+BASE_URL = "http://localhost:4000"
+_ADMIN, _VIEWER, _ORDINARY = "proxy_admin", "proxy_admin_viewer", "ordinary"
+
+
+class _Key(BaseModel):
+    key_alias: str | None = None
+    spend: Dollars
+    total_spend: Dollars | None = None  # Older proxies lack it.
+    budget_reset_at: Moment | None = None
+    created_at: Moment | None = None
+    blocked: bool | None = None
+    status: str | None = None
+
+    def plain(self, id: str) -> Key:
+        # It starts from zero at the upgrade that brings it, so a zero beside some spend says nothing.
+        lifetime = self.total_spend if self.total_spend or not self.spend else None
+        tally = Tally(
+            lifetime=None if lifetime is None else round(lifetime * DOLLAR),
+            period=round(self.spend * DOLLAR),
+            period_ends=self.budget_reset_at.timestamp() if self.budget_reset_at else None,
+            created=self.created_at.timestamp() if self.created_at else None,
+        )
+        off = bool(self.blocked)
+        return Key(id, self.key_alias or "", setting=off, disabled=off, dead=self.status == "deleted", tally=tally)
+
+
+class _Listed(_Key):
+    token: str
+
+
+class _Page(BaseModel):
+    keys: list[_Listed]
+    total_pages: int | None = None
+
+
+class _Info(BaseModel):
+    info: _Key
+
+
+class _User(BaseModel):
+    user_role: str | None = None
+
+
+class _UserInfo(BaseModel):
+    user_info: _User | None = None
+
+
+class LiteLLM(Account):
+    peer = "LiteLLM"
+    _proven_role: str | None = None
+
+    def keys(self) -> Listing:
+        return Listing([self._own()] if self._role() == _ORDINARY else self._all())
+
+    def key(self, id: str, project: str = "") -> Key | None:
+        answer = self.get("key/info", {"key": id})
+        return answer and answer.parsed(_Info).info.plain(id)
+
+    def disable(self, key: Key) -> None:
+        self.restore(key, True)
+
+    def restore(self, key: Key, setting: bool | int | str | None) -> None:
+        self.call("POST", "key/block" if setting else "key/unblock", body={"key": key.id})
+
+    def delete(self, key: Key) -> None:
+        self.call("POST", "key/delete", body={"keys": [key.id]})
+
+    def require_power(self) -> None:
+        if self._role() != _ADMIN:
+            raise Failure("api_key is a virtual key that can read but not stop. Use the master key, or an admin's")
+
+    def _role(self) -> str:
+        self._proven_role = self._proven_role or self._ask_role()
+        return self._proven_role or _ORDINARY
+
+    def _ask_role(self) -> str | None:
+        """That a key may list proves little: an ordinary user's lists all the keys of that user."""
+        own = hashed(self.credential.reveal())
+        try:
+            listed = {key.id for key in self._all()}
+            if own not in listed and (listed or not self._has_row()):
+                return _ADMIN  # The master key.
+            role = self._users_role()
+        except HttpFailure as failure:
+            if not (_is_refusal(failure) and self._has_row()):
+                raise
+            return _ORDINARY
+        # With no user to go by, an admin's key that is alone so far is known once there are others.
+        return role or (_ADMIN if listed - {own} else None)
+
+    def _users_role(self) -> str | None:
+        """None if the proxy does not say, of a key that may be an admin's."""
+        try:
+            answer = self.get("user/info")
+        except HttpFailure as failure:
+            if not _is_refusal(failure):
+                raise
+            # A key can be confined to the key routes. The proxy refuses this listing to all but admins.
+            self.call("GET", "key/list", {"user_id": "spend-watchdog-check", "page": 1, "size": 1})
+            return None
+        if answer is None:
+            return None
+        user = answer.parsed(_UserInfo).user_info
+        return user.user_role if user and user.user_role in (_ADMIN, _VIEWER) else _ORDINARY
+
+    def _has_row(self) -> bool:
+        try:
+            self.call("GET", "key/info")
+        except HttpFailure as failure:
+            if not _is_refusal(failure):
+                raise
+            return False
+        return True
+
+    def _own(self) -> Key:
+        return self.call("GET", "key/info").parsed(_Info).info.plain(hashed(self.credential.reveal()))
+
+    def _all(self) -> list[Key]:
+        def page(number: str | None) -> tuple[list[_Listed], bool, str]:
+            query = {"return_full_object": True, "size": 100, "page": (at := int(number or 1))}
+            parsed = self.call("GET", "key/list", query).parsed(_Page)
+            return parsed.keys, at < (parsed.total_pages or 0), str(at + 1)
+
+        # A key created meanwhile pushes another on to the next page, where it is listed again.
+        return list({key.token: key.plain(key.token) for key in every_page(self.peer, page)}.values())
+
+
+def _is_refusal(failure: HttpFailure) -> bool:
+    return failure.status in (400, 401, 403, 404, 422)
 
 
 class LiteLLMSettings(TotalsSettings):

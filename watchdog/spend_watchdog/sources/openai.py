@@ -1,23 +1,324 @@
-"""`type: openai`: the organization's usage, in one-minute buckets."""
+"""`type: openai`: the organization's usage, in one-minute buckets, and its keys. Moderation is free.
 
-from collections.abc import Iterator
+The admin API is called over plain HTTP: the SDK would cost 40 MiB. It has no switch for a key, so `disable` is a
+spend limit of one cent a month.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from typing import Annotated, Generic, NamedTuple, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator, Field
 
+from spend_watchdog.clients.http import HttpFailure, every_page
+from spend_watchdog.clients.keys import Account, Key, Lender, Listing, gathered, segment
+from spend_watchdog.clients.prices import Cost, Pricer
+from spend_watchdog.clients.usage.fields import FREE, UNPRICED, Table, counts_in, tier
+from spend_watchdog.clients.usage.report import unpriced
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import SecretText, Url
+from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.failure import Failure
-from spend_watchdog.core.ports import Poll, Reading, Source
-from spend_watchdog.core.units import HOUR, MINUTE
-from spend_watchdog.providers.http import HttpFailure
-from spend_watchdog.providers.keys import Lender
-from spend_watchdog.providers.openai import BASE_URL, OpenAI
-from spend_watchdog.providers.paging import every_page
-from spend_watchdog.providers.prices import Pricer
-from spend_watchdog.sources.buckets import Bucket, Range, read_series
-from spend_watchdog.sources.named_keys import NamedKeys
-from spend_watchdog.sources.openai_usage import KINDS, Row, charge_for
+from spend_watchdog.core.ports import Finding, Notice, Poll, Reading, Source
+from spend_watchdog.core.text import safe
+from spend_watchdog.core.units import DAY, HOUR, MINUTE, dollars
+from spend_watchdog.core.usage import Usage
+from spend_watchdog.sources.base.buckets import Bucket, PricedRow, Range, read_series
+from spend_watchdog.sources.base.named_keys import NamedKeys
+
+BASE_URL = "https://api.openai.com/v1"
+_ONE_CENT = 1
+_IN_USE = 10 * MINUTE
+
+
+class _Named(BaseModel):
+    id: str
+    name: str | None = None
+
+
+class _Enforcement(BaseModel):
+    status: str
+
+
+class _Limit(BaseModel):
+    threshold_amount: int
+    enforcement: _Enforcement | None = None
+
+
+class _Key(_Named):
+    redacted_value: str | None = None
+    status: str | None = None
+    last_used_at: float | None = None
+    spend_limit: _Limit | None = None
+
+
+Item = TypeVar("Item", bound=_Named)
+
+
+class _Page(BaseModel, Generic[Item]):
+    data: list[Item]
+    has_more: bool | None = None
+
+
+class _ProjectRow(BaseModel):
+    project_id: str | None = None
+
+
+class _Day(BaseModel):
+    results: list[_ProjectRow]
+
+
+class _DailyUsage(BaseModel):
+    data: list[_Day]
+
+
+class OpenAI(Account):
+    peer = "OpenAI"
+    id_form = r"key_\S+"
+    lists_all_that_spend = False  # Only a project's keys can be listed, and a person's own are in none.
+    advice = "admin_key must be an admin key, sk-admin-..."
+
+    def keys(self) -> Listing:
+        def of(project: str) -> list[Key]:
+            # Left out, this filter hides the keys of people who have left the project.
+            listed = self._list(_Page[_Key], _path(project), owner_project_access="any")
+            return [_key(key, project, now) for key, now in listed]
+
+        projects, problems = self._projects()
+        listing = gathered(of, {f"project {project}": project for project in projects})
+        return Listing(listing.keys, problems + listing.problems)
+
+    def among(self, ids: Collection[str]) -> Listing:
+        return self.keys()  # Only a listing tells which project a key is in.
+
+    def key(self, id: str, project: str = "") -> Key | None:
+        answer = self.get(_path(project, id), {"include_disabled": True})
+        return answer and _key(answer.parsed(_Key), project, answer.date)
+
+    def current(self, id: str, project: str = "") -> Key | None:
+        return self.key(id, project)  # A listing goes on showing a deleted key for a while.
+
+    def disable(self, key: Key) -> None:
+        self.restore(key, _ONE_CENT)
+
+    def restore(self, key: Key, setting: bool | int | str | None) -> None:
+        limit = None if setting is None else {"threshold_amount": setting, "currency": "USD", "interval": "month"}
+        self.call("POST", _path(key.project, key.id), body={"spend_limit": limit})
+
+    def delete(self, key: Key) -> None:
+        try:
+            self.call("DELETE", _path(key.project, key.id))
+        except HttpFailure as failure:
+            if failure.status != 400:
+                raise
+            raise HttpFailure(f"{failure} (if it is a service account's key, use action: disable)", 400) from None
+
+    def prove_power(self) -> Finding:
+        """An admin key may be read-only, and nothing shows that but a write: an empty one, to no real key."""
+        projects, _ = self._projects()
+        try:
+            self.call("POST", _path(min(projects, default="none"), "key_spend_watchdog_check"), body={})
+        except HttpFailure as failure:
+            if failure.permanent:
+                return Finding(False, f"admin_key can read but not stop. Give it write access to keys: {failure}")
+            if failure.status != 404:
+                return Finding(None, f"whether admin_key may change keys is unproven: {failure}")
+        return super().prove_power()
+
+    def _projects(self) -> tuple[list[str], list[str]]:
+        """Their ids, and any problem. If they cannot be listed, those that have been spending can still be stopped."""
+        try:
+            return [project.id for project, _ in self._list(_Page[_Named], "organization/projects")], []
+        except HttpFailure as failure:
+            if failure.status not in (403, 404):
+                raise
+            query = {
+                "start_time": int(time.time() - 30 * DAY),
+                "bucket_width": "1d",
+                "limit": 31,
+                "group_by[]": "project_id",
+            }
+            days = self.call("GET", "organization/usage/completions", query).parsed(_DailyUsage).data
+            if not (projects := {row.project_id for day in days for row in day.results if row.project_id}):
+                raise
+            return sorted(projects), [f"projects with no recent usage are unread: {failure}"]
+
+    def _list(self, model: type[_Page[Item]], path: str, **query: str) -> Iterator[tuple[Item, float | None]]:
+        """Each item, with the provider's clock."""
+
+        def page(after: str | None) -> tuple[list[tuple[Item, float | None]], bool, str | None]:
+            answer = self.call("GET", path, {"limit": 100, **query, **({"after": after} if after else {})})
+            items = (parsed := answer.parsed(model)).data
+            return [(item, answer.date) for item in items], bool(parsed.has_more), items[-1].id if items else None
+
+        return every_page(self.peer, page)
+
+
+def _path(project: str, key: str | None = None) -> str:
+    return f"organization/projects/{segment(project)}/api_keys" + (f"/{segment(key)}" if key else "")
+
+
+def _key(key: _Key, project: str, now: float | None) -> Key:
+    limit = key.spend_limit
+    capped = limit is not None and limit.threshold_amount <= _ONE_CENT
+    lax = capped and limit is not None and limit.enforcement is not None and limit.enforcement.status != "enforcing"
+    # The limit of an idle key is not enforced until it has spent its cent. That of a busy one must be.
+    busy = (key.last_used_at or 0) > (now or time.time()) - _IN_USE
+    return Key(
+        key.id,
+        key.name or "",
+        hint=key.redacted_value or "",
+        project=project,
+        setting=limit.threshold_amount if limit else None,
+        disabled=capped and not (lax and busy),
+        dead=key.status == "inactive",
+        caveat="its limit is one cent, but OpenAI does not enforce it yet" if lax else "",
+    )
+
+
+# List prices in micro-dollars, for what genai-prices does not cover.
+_IMAGE = {"dall-e-2": 20_000, "dall-e-3": 120_000}  # At their dearest size and quality.
+_OTHER_IMAGE = 250_000
+_FILE_SEARCH = 2_500
+_CODE_SESSION = 30_000
+_GIGABYTE_DAY = 100_000
+
+_Count = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(lambda value: value or 0)]
+
+
+class Row(BaseModel, extra="allow"):
+    project_id: str | None = None
+    api_key_id: str | None = None
+    model: str | None = None
+    batch: bool | None = None
+    service_tier: str | None = None
+    num_model_requests: _Count = 0
+    input_tokens: _Count = 0
+    input_cached_tokens: _Count = 0
+    input_cache_write_tokens: _Count = 0
+    input_audio_tokens: _Count = 0
+    input_image_tokens: _Count = 0
+    input_cached_audio_tokens: _Count = 0
+    input_cached_image_tokens: _Count = 0
+    output_tokens: _Count = 0
+    output_audio_tokens: _Count = 0
+    output_image_tokens: _Count = 0
+    images: _Count = 0
+    characters: _Count = 0
+    seconds: _Count = 0
+    num_requests: _Count = 0
+    num_sessions: _Count = 0
+    usage_bytes: _Count = 0
+
+
+OTHER_FIELDS: Table = {
+    "input_cache_write_12h_tokens": UNPRICED,
+    # What is left of a total once its dearer parts are taken out.
+    **dict.fromkeys(("input_uncached_tokens", "input_cache_write_30m_tokens"), FREE),
+    **dict.fromkeys(("input_text_tokens", "input_cached_text_tokens", "output_text_tokens"), FREE),
+    # Names that the rows are not grouped by.
+    **dict.fromkeys(("object", "user_id", "vector_store_id", "api_source", "source"), FREE),
+    **dict.fromkeys(("size", "context_level", "completion_window"), FREE),
+}
+
+
+def _tokens(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    counts = {
+        "input_tokens": row.input_tokens,
+        "cache_read_tokens": row.input_cached_tokens,
+        "cache_write_tokens": row.input_cache_write_tokens,
+        # OpenAI's audio and image counts leave out cached tokens; genai-prices' include them.
+        "input_audio_tokens": row.input_audio_tokens + row.input_cached_audio_tokens,
+        "input_image_tokens": row.input_image_tokens + row.input_cached_image_tokens,
+        "cache_audio_read_tokens": row.input_cached_audio_tokens,
+        "cache_image_read_tokens": row.input_cached_image_tokens,
+        "output_tokens": row.output_tokens,
+        "output_audio_tokens": row.output_audio_tokens,
+        "output_image_tokens": row.output_image_tokens,
+    }
+    # Priced as one request, a minute of ordinary calls would get the long-context rate.
+    mean = row.input_tokens / row.num_model_requests if row.num_model_requests else 0
+    variant = tier("batch" if row.batch else row.service_tier)
+    return pricer.cost([Usage(row.model, counts, "openai", variant, mean)], start)
+
+
+def _speech(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    return pricer.cost([Usage(row.model, {"input_characters": row.characters}, "openai")], start)
+
+
+def _transcription(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    counts = {"audio_seconds": row.seconds, "input_audio_seconds": row.seconds}
+    return pricer.cost([Usage(row.model, counts, "openai")], start)
+
+
+def _web_searches(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    return Cost(pricer.cost([Usage(row.model, {"web_searches": row.num_requests}, "openai")], start).usd)
+
+
+def _images(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    return _flat(row.images, _IMAGE.get(row.model or "", _OTHER_IMAGE), f"{safe(row.model or 'generated', 100)} images")
+
+
+def _code_sessions(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    return _flat(row.num_sessions, _CODE_SESSION, "code interpreter sessions")
+
+
+def _file_searches(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    return Cost(row.num_requests * _FILE_SEARCH)
+
+
+def _storage(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    return Cost(round(row.usage_bytes / 2**30 * _GIGABYTE_DAY * (end - start) / DAY))
+
+
+def _flat(count: int, each: int, what: str) -> Cost:
+    text = f"OpenAI reports too little to price {what}, so as an estimate each counts {dollars(each)}"
+    return Cost(count * each, (Notice(f"price {what}", text),) if count else ())
+
+
+class Kind(NamedTuple):
+    quantity: str  # The field that every row must have.
+    group_by: tuple[str, ...]
+    price: Callable[[Row, int, int, Pricer], Cost]
+    is_call: bool = True  # A tool's use is part of a call that `completions` has counted.
+
+
+_BY_MODEL = ("project_id", "api_key_id", "model")
+KINDS = {
+    "completions": Kind("input_tokens", (*_BY_MODEL, "batch", "service_tier"), _tokens),
+    "decisions": Kind("input_tokens", (*_BY_MODEL, "batch", "service_tier"), _tokens),
+    "embeddings": Kind("input_tokens", _BY_MODEL, _tokens),
+    "images": Kind("images", _BY_MODEL, _images),
+    "audio_speeches": Kind("characters", _BY_MODEL, _speech),
+    "audio_transcriptions": Kind("seconds", _BY_MODEL, _transcription),
+    "web_search_calls": Kind("num_requests", _BY_MODEL, _web_searches, is_call=False),
+    "file_search_calls": Kind("num_requests", ("project_id", "api_key_id"), _file_searches, is_call=False),
+    "code_interpreter_sessions": Kind("num_sessions", ("project_id",), _code_sessions, is_call=False),
+    "vector_stores": Kind("usage_bytes", ("project_id",), _storage, is_call=False),
+}
+
+
+def charge_for(name: str, row: Row, start: int, end: int, pricer: Pricer) -> PricedRow:
+    kind = KINDS[name]
+    if kind.quantity not in row.model_fields_set:
+        raise Failure(f"OpenAI answered in an unexpected form: a row of {name} has no {kind.quantity}")
+    cost = kind.price(row, start, end, pricer)
+    unknown: list[str] = []
+    counts_in(row.model_extra, OTHER_FIELDS, name, unknown)
+    charge = Charge(
+        id=safe(f"{row.project_id}/{row.api_key_id}/{row.model}/{row.batch}/{row.service_tier}"),
+        start=start,
+        end=end,
+        usd=cost.usd,
+        tokens=row.input_tokens + row.output_tokens,
+        calls=row.num_model_requests if kind.is_call else 0,
+        labels=labels(key=row.api_key_id, project=row.project_id, model=row.model),
+        estimated=bool(cost.guesses),
+        usage=cost.usage,
+    )
+    return charge, cost.guesses + unpriced(unknown)
+
 
 _MAIN = "completions"
 _TROUBLE = "rare kinds"
@@ -46,7 +347,7 @@ class _Bucket(BaseModel):
     results: list[Row]
 
 
-class _Page(BaseModel):
+class _UsagePage(BaseModel):
     data: list[_Bucket]
     has_more: bool
     next_page: str | None = None
@@ -111,7 +412,7 @@ class OpenAISource(Source):
 
         def page(token: str | None) -> tuple[list[Bucket], bool, str | None]:
             answer = self._account.call("GET", f"organization/usage/{kind}", query | ({"page": token} if token else {}))
-            parsed, buckets = answer.parsed(_Page), []
+            parsed, buckets = answer.parsed(_UsagePage), []
             for bucket in parsed.data:
                 start, end = bucket.start_time, bucket.end_time
                 priced = [charge_for(kind, row, start, end, self._pricer) for row in bucket.results]

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from spend_watchdog.clients.prices import Cost, Pricer
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import Duration, FilePath, Interval, Many
 from spend_watchdog.core.charges import Charge, labels
@@ -19,13 +20,12 @@ from spend_watchdog.core.ports import Notice, Poll, Reading, Source
 from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import MINUTE, duration, micros
 from spend_watchdog.core.usage import Usage
-from spend_watchdog.providers.prices import Cost, Pricer
-from spend_watchdog.sources.clocks import LogClock, clock_of
-from spend_watchdog.sources.following import MOST_TOKENS, Follower, Line
-from spend_watchdog.sources.globbing import expand
-from spend_watchdog.sources.junk import Junk
-from spend_watchdog.sources.key_labels import key_label
-from spend_watchdog.sources.lineage import digest
+from spend_watchdog.sources.base.clocks import LogClock, clock_of
+from spend_watchdog.sources.base.globbing import expand
+from spend_watchdog.sources.base.junk import Junk
+from spend_watchdog.sources.base.key_labels import key_label
+from spend_watchdog.sources.base.log_reader import MOST_TOKENS, Follower, Line
+from spend_watchdog.sources.base.log_rotation import digest
 
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 _OPENAI_NAMES = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}

@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
+from spend_watchdog.clients.key_names import Binding, bears, bind, mentions
+from spend_watchdog.clients.keys import SECRET, Account, Borrower, Key, Lender, Listing, side_by_side
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Text, Unquotable, Words, choice, suggestion, typed
 from spend_watchdog.core.failure import Failure
@@ -17,8 +19,6 @@ from spend_watchdog.core.rules import UNLABELLED
 from spend_watchdog.core.state import Hold
 from spend_watchdog.core.text import conceal
 from spend_watchdog.core.units import MINUTE
-from spend_watchdog.providers.key_names import Binding, bears, bind, mentions
-from spend_watchdog.providers.keys import SECRET, Account, Borrower, Key, Lender, Listing, side_by_side
 
 _ALL = "all"
 _BATCH = 32  # Keys whose undo is written down together.

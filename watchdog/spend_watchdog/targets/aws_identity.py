@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
 
+from spend_watchdog.clients.aws import iam
+from spend_watchdog.clients.aws.account import Account, shared_account
+from spend_watchdog.clients.aws.errors import AwsFailure, code_of
+from spend_watchdog.clients.aws.iam import Principal, Switch
+from spend_watchdog.clients.aws.settings import AccountSettings
+from spend_watchdog.clients.aws.survey import LEAST_PATIENCE, MOST_PATIENCE, in_parallel
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Words, choice, typed
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
 from spend_watchdog.core.state import Hold
-from spend_watchdog.providers.aws import iam
-from spend_watchdog.providers.aws.account import Account, shared_account
-from spend_watchdog.providers.aws.errors import AwsFailure, code_of
-from spend_watchdog.providers.aws.iam import Principal, Switch
-from spend_watchdog.providers.aws.settings import AccountSettings
-from spend_watchdog.providers.aws.survey import LEAST_PATIENCE, MOST_PATIENCE, in_parallel
 
 _READ_BACK_PAUSES = (0, 1, 2, 4)  # IAM's reads trail its writes by a few seconds.
 _REFUSALS = ("LimitExceeded", "UnmodifiableEntity")  # These, like a denial, leave no doubt that nothing changed.

@@ -23,7 +23,7 @@ from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Th
 from spend_watchdog.core.state import Hold
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import duration
-from spend_watchdog.providers import isolated
+from spend_watchdog.host import children
 
 _LONGEST_TIMEOUT = 100  # The engine gives an undo no more than `Target.deadline`.
 _TAIL = 4096
@@ -151,11 +151,11 @@ class CommandTarget(Target):
         except OSError as error:
             raise Failure(f"{_name(line)} cannot be started: {error.strerror}") from None
         with child:
-            isolated.helpers.add(child.pid)
+            children.helpers.add(child.pid)
             try:
                 said = _wait(child, self._timeout, cancelled)
             finally:
-                isolated.helpers.discard(child.pid)
+                children.helpers.discard(child.pid)
                 if late := child.returncode is None:
                     with suppress(ProcessLookupError, PermissionError):
                         os.killpg(child.pid, signal.SIGKILL)

@@ -15,12 +15,11 @@ from spend_watchdog.config.values import Duration, FilePath, Interval, Text, cho
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
 from spend_watchdog.core.state import Hold
-from spend_watchdog.providers import cgroups, processes
-from spend_watchdog.providers.processes import Handle, Proc, Table
+from spend_watchdog.host import cgroups, pidfile, processes
+from spend_watchdog.host.names import is_owners_command, label, names_of
+from spend_watchdog.host.processes import Handle, Proc, Table
+from spend_watchdog.host.tree import Tree, not_permitted
 from spend_watchdog.store import folder
-from spend_watchdog.targets.processes import pidfile
-from spend_watchdog.targets.processes.names import is_owners_command, label, names_of
-from spend_watchdog.targets.processes.tree import Tree, not_permitted
 
 _SELECTORS = ("name", "match", "pidfile", "user", "cgroup")
 _MOST_SPARED_NAMED = 5

@@ -22,11 +22,11 @@ from spend_watchdog.config.values import Interval, Words, choice, typed
 from spend_watchdog.core.failure import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
 from spend_watchdog.core.state import Hold
-from spend_watchdog.providers import processes, systemctl
-from spend_watchdog.providers.systemctl import Denied, Manager, Unit
+from spend_watchdog.host import processes, systemctl
+from spend_watchdog.host.names import label
+from spend_watchdog.host.protection import Protection
+from spend_watchdog.host.systemctl import Denied, Manager, Unit
 from spend_watchdog.store import folder
-from spend_watchdog.targets.processes.names import label
-from spend_watchdog.targets.processes.protection import Protection
 
 DROP_IN = "spend-watchdog.conf"
 LATCH = "held-"  # In state_dir, followed by the unit's name.

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from spend_watchdog.providers import isolated
+from spend_watchdog.host import children
 
 _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "TSTP")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -50,7 +50,7 @@ class Child:
         """By pid, since waiting for any child would take the status of the watchdog's own helpers."""
         if self._orphans_ended:
             self._orphans_ended = False
-            for pid in {child.pid for child in psutil.Process().children()} - isolated.helpers - {self._process.pid}:
+            for pid in {child.pid for child in psutil.Process().children()} - children.helpers - {self._process.pid}:
                 with suppress(ChildProcessError):
                     os.waitpid(pid, os.WNOHANG)
 
@@ -119,7 +119,7 @@ class _Witness:
             if not select.select([self._shell.stdout], [], [], 1)[0] or self._shell.stdout.read(1):
                 return False
         self._shell.communicate()
-        isolated.helpers.discard(self._shell.pid)
+        children.helpers.discard(self._shell.pid)
         self._start()
         return True
 
@@ -129,4 +129,4 @@ class _Witness:
         self._shell = subprocess.Popen(
             ["/bin/sh", "-c", script], bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env={}
         )
-        isolated.helpers.add(self._shell.pid)
+        children.helpers.add(self._shell.pid)

@@ -6,10 +6,10 @@ import psutil
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Found, Target
-from spend_watchdog.providers import isolated, processes
-from spend_watchdog.providers.processes import Proc, Table
+from spend_watchdog.host import children, processes
+from spend_watchdog.host.processes import Proc, Table
+from spend_watchdog.host.tree import Tree
 from spend_watchdog.targets.process import ProcessSettings, ProcessTarget
-from spend_watchdog.targets.processes.tree import Tree
 
 
 class DescendantsSettings(ProcessSettings):
@@ -32,4 +32,4 @@ class Descendants(ProcessTarget):
 
     def _children(self, table: Table) -> list[Proc]:
         own = (proc for proc in table.values() if proc.parent == os.getpid())
-        return [proc for proc in own if proc.key not in self._inherited and proc.pid not in isolated.helpers]
+        return [proc for proc in own if proc.key not in self._inherited and proc.pid not in children.helpers]

@@ -1,0 +1,1 @@
+"""Thin clients for outside services that several parts share, and model prices."""

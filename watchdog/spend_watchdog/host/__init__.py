@@ -1,0 +1,1 @@
+"""This machine: its processes, cgroups and systemd."""

@@ -1,0 +1,171 @@
+"""A tree of processes, and how it is stopped: freeze until nothing new appears, then kill.
+
+Killing from a snapshot loses the race against a parent that respawns or a worker that forks. A frozen
+process can do neither, and stays the parent of its children until the whole tree is known.
+"""
+
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from threading import Event
+from types import TracebackType
+
+from spend_watchdog.core.ports import Outcome
+from spend_watchdog.host import processes
+from spend_watchdog.host.names import SHELLS, label
+from spend_watchdog.host.processes import Handle, Proc, Table
+from spend_watchdog.host.protection import Protection
+
+_FREEZE_FOR = 2
+# The parent of a frozen vfork child never shows as stopped itself, so that is not waited for long.
+_QUIET_ROUNDS = 5
+_WAIT_FOR_DEATH = 1
+_GRACE_RESCAN = 0.1
+
+
+class Tree:
+    """Its members are the roots, their descendants, and the orphans of any group or session that one leads."""
+
+    def __init__(self, roots: Callable[[Table], Iterable[Proc]], watchdogs: Sequence[int] = ()) -> None:
+        self._roots = roots
+        self._watchdogs = watchdogs
+        self._seen: dict[tuple[int, float], Proc] = {}
+        self._handles: dict[tuple[int, float], Handle] = {}
+        self._labels: dict[tuple[int, float], str] = {}
+        self._refused: set[tuple[int, float]] = set()
+        self.spared: dict[Proc, str] = {}
+
+    def __enter__(self) -> "Tree":
+        processes.allow_many_handles()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        for handle in self._handles.values():
+            handle.close()
+
+    def include(self, procs: Iterable[tuple[Proc, str]]) -> None:
+        """Members from an earlier look, with their labels. They stay members if their root has ended since."""
+        for proc, name in procs:
+            self._seen[proc.key], self._labels[proc.key] = proc, name
+
+    def members(self) -> list[Proc]:
+        """From a fresh scan, parents before their children."""
+        table = processes.scan()
+        protection = Protection(table, self._watchdogs)
+        linked: defaultdict[int, list[Proc]] = defaultdict(list)
+        for proc in table.values():
+            for pid in {proc.parent, proc.group, proc.session} - {proc.pid}:
+                linked[pid].append(proc)
+        # A member that has died still leads its group, and its pid is not reused while that has members.
+        known = [table.get(proc.pid, proc) for proc in self._seen.values() if table.get(proc.pid, proc).key == proc.key]
+        # Whether a member would also fit as a root changes nothing, and names are the dear part of a scan.
+        others = {pid: proc for pid, proc in table.items() if proc.key not in self._seen}
+        queue, found = [*self._roots(others), *known], {}
+        self.spared = {}
+        for proc in queue:
+            if proc.key in found or proc in self.spared:
+                continue
+            if reason := protection.reason(proc):
+                self.spared[proc] = reason
+                continue
+            found[proc.key] = proc
+            queue += [other for other in linked[proc.pid] if _belongs_to(proc, other, table)]
+        self._seen = {key: proc for key, proc in found.items() if proc.pid in table or linked[proc.pid]}
+        return sorted((proc for proc in found.values() if proc.pid in table), key=lambda proc: (proc.start, proc.pid))
+
+    def ask_to_end(self, grace: float, cancelled: Event) -> None:
+        """SIGTERM, and time to act on it. What is started meanwhile is tracked, and gets no more time."""
+        end = time.monotonic() + grace
+        frozen = self._freeze(cancelled)
+        self._send(frozen, signal.SIGTERM)
+        self._send(frozen, signal.SIGCONT)
+        while (members := self.members()) and (left := end - time.monotonic()) > 0:
+            if all(proc.key in self._refused for proc in members) or cancelled.wait(min(left, _GRACE_RESCAN)):
+                return
+
+    def kill(self, cancelled: Event) -> Outcome:
+        frozen: list[Proc] = []
+        try:
+            self._freeze(cancelled, frozen.extend)
+        finally:
+            self._send(frozen, signal.SIGKILL)
+        if late := [proc for proc in self.members() if proc.key not in self._handles and not cancelled.is_set()]:
+            self._send(late, signal.SIGKILL)
+        end = time.monotonic() + _WAIT_FOR_DEATH
+        while time.monotonic() < end and not all(h.is_dead() or k in self._refused for k, h in self._handles.items()):
+            time.sleep(0.001)
+        outcome = Outcome()
+        for key, name in self._labels.items():
+            proc = processes.look_up(key[0])
+            if proc is None or proc.key != key:
+                outcome.stopped.append(name)
+            elif not cancelled.is_set():
+                outcome.survivors.append(self._why_not(proc, "still there after SIGKILL, perhaps stuck in disk I/O"))
+        return outcome
+
+    def pause(self, cancelled: Event, before: Callable[[list[Proc]], None]) -> Outcome:
+        """`before` is told of each batch first. One that someone else has stopped is left as theirs."""
+        outcome = Outcome()
+        for proc in self._freeze(cancelled, before, leave_paused=True):
+            now = processes.look_up(proc.pid)
+            if now is None or now.key != proc.key:
+                continue
+            # Unless it was refused, SIGSTOP takes hold before the process next runs its own code.
+            if proc.key in self._refused:
+                outcome.survivors.append(self._why_not(proc, ""))
+            else:
+                outcome.stopped.append(self.label(proc))
+        return outcome
+
+    def label(self, proc: Proc) -> str:
+        if proc.key not in self._labels:
+            self._labels[proc.key] = label(proc)
+        return self._labels[proc.key]
+
+    def _freeze(
+        self, cancelled: Event, before: Callable[[list[Proc]], None] = lambda batch: None, leave_paused: bool = False
+    ) -> list[Proc]:
+        frozen: dict[tuple[int, float], Proc] = {}
+        end, quiet = time.monotonic() + _FREEZE_FOR, 0
+        while quiet < _QUIET_ROUNDS and time.monotonic() < end and not cancelled.is_set():
+            members = self.members()
+            new = [proc for proc in members if proc.key not in frozen and not (leave_paused and proc.paused)]
+            restless = [proc for proc in members if not proc.paused and proc.key not in self._refused]
+            if not new and not restless:
+                break
+            if new:
+                before(new)
+                frozen.update((proc.key, proc) for proc in new)
+            else:
+                time.sleep(0.001)
+            quiet = 0 if new else quiet + 1
+            self._send([*new, *(proc for proc in restless if proc not in new)], signal.SIGSTOP)
+        return list(frozen.values())
+
+    def _send(self, procs: Sequence[Proc], number: int) -> None:
+        for proc in procs:
+            if proc.key not in self._handles:
+                self._handles[proc.key] = Handle(proc)
+                self.label(proc)
+            try:
+                self._handles[proc.key].send(number)
+            except PermissionError:
+                self._refused.add(proc.key)
+
+    def _why_not(self, proc: Proc, otherwise: str) -> str:
+        return f"{self.label(proc)}: {not_permitted(proc) if proc.key in self._refused else otherwise}"
+
+
+def not_permitted(proc: Proc) -> str:
+    return f"not permitted, since it runs as uid {proc.uid()} and the watchdog lacks CAP_KILL"
+
+
+def _belongs_to(member: Proc, other: Proc, table: Table) -> bool:
+    if other.start < member.start:
+        return False  # The link is to an earlier process with the same pid, or it joined the group from outside.
+    if member.pid in (other.parent, other.session):
+        return True
+    # A shell puts a whole pipeline in its first command's group, but `tee` in `agent | tee` is the shell's.
+    shell = table.get(other.parent)
+    return not (other.parent == member.parent != 1 and shell and shell.comm in SHELLS)

@@ -1,1 +1,0 @@
-"""Thin clients for what lies outside, and model prices."""

@@ -1,0 +1,1 @@
+"""What several sources share: time buckets, running totals, and following log files."""

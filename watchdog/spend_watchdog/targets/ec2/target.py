@@ -1,0 +1,179 @@
+"""`type: ec2`: instances, in every region."""
+
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from spend_watchdog.clients.aws.hourly import price_list
+from spend_watchdog.clients.aws.instances import Instance, instances
+from spend_watchdog.clients.aws.metadata import own_instance
+from spend_watchdog.clients.aws.regions import Tour
+from spend_watchdog.clients.aws.settings import AccountSettings, Regions, Tags, fitting, has_all, wildcard_cautions
+from spend_watchdog.clients.aws.survey import LEAST_PATIENCE, MOST_PATIENCE, result_of, spawn
+from spend_watchdog.config.settings import Config, TargetSettings
+from spend_watchdog.config.values import Flag, Words, choice, typed
+from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
+from spend_watchdog.core.text import listed
+from spend_watchdog.sources.aws_ec2 import Ec2SourceSettings
+from spend_watchdog.targets.ec2.foresight import Foresight, unrelieved
+from spend_watchdog.targets.ec2.halt import Halt, by_region
+from spend_watchdog.targets.ec2.leftovers import still_billing
+
+_NOT_GONE = {"instance-state-name": ("pending", "running", "stopping", "stopped")}
+
+
+def _instance_id(text: str) -> str:
+    if not re.fullmatch(r"i-[0-9a-z]+", text.lower()):
+        raise ValueError("is not an instance id such as i-0123456789abcdef0. To select by name, use tags: {Name: ...}")
+    return text.lower()
+
+
+InstanceIds = Words[Annotated[str, typed(_instance_id, str)]]
+
+
+class Ec2TargetSettings(AccountSettings, TargetSettings):
+    tags: Tags | None = None
+    ids: Annotated[InstanceIds, Field(min_length=1)] | None = None
+    all: Flag = False
+    except_ids: InstanceIds = Field(default=(), alias="except")
+    except_tags: Tags | None = None
+    regions: Regions | None = None
+    action: Annotated[Literal["stop", "stop-or-terminate"], choice("stop", "stop-or-terminate")] = "stop"
+
+    def build(self, config: Config) -> "Ec2Target":
+        return Ec2Target(self, config)
+
+    def selects(self, instance: Instance) -> bool:
+        return self.all or instance.id in (self.ids or ()) or bool(self.tags and has_all(self.tags, instance.tags))
+
+    def exception(self, instance: Instance) -> str | None:
+        if instance.id in self.except_ids:
+            return "listed in except"
+        keys = fitting(self.except_tags, instance.tags)
+        return f"tag {keys[0]} is in except_tags" if keys else None
+
+    def mistakes(self, name: str, config: Config) -> Iterator[tuple[str, str]]:
+        given = [key for key in ("tags", "ids", "all") if getattr(self, key)]
+        if not given:
+            yield "", "needs a selector: tags, ids or all: true"
+        elif len(given) > 1:
+            yield given[1], f"does not go with {given[0]}. Keep one selector, or add another target"
+
+    def cautions(self, name: str, config: Config) -> Iterator[str]:
+        yield from wildcard_cautions(f"target {name}", self.tags, self.except_tags)
+        for rule in config.rules.values():
+            if name in rule.stop and rule.each in Ec2SourceSettings.labels:
+                yield f"rule {rule.name} stops all that {name} selects, not only the {rule.each} that crossed its limit"
+
+
+class Ec2Target(Target):
+    nouns = ("instance", "instances")
+    deadline = 300  # Every wait in a sweep has its own, shorter one.
+
+    def __init__(self, settings: Ec2TargetSettings, config: Config) -> None:
+        self._settings = settings
+        self._config = config
+        self._tour: Tour[list[Instance]] = Tour(settings.regions, settings.every)
+        self._own_prices = {
+            kind: usd
+            for source in config.sources.values()
+            if isinstance(source, Ec2SourceSettings)
+            for kind, usd in source.own_prices().items()
+        }
+        self._host: str | None = None
+        self._selected: list[Instance] = []  # By the latest `find`.
+        self._leftovers: list[str] = []
+
+    def find(self, sweep: Sweep) -> Found:
+        """In an incident it returns as soon as there is work, and `stop` takes on the regions yet to answer."""
+        hurry = bool(sweep.about) and not self._config.dry_run
+        host = spawn(lambda: self._host or own_instance())
+        listing = self._visit(hurry)
+        wait([host], LEAST_PATIENCE)
+        self._host = None if isinstance(own := result_of(host), Failure) else own
+        while self._tour.pending and not self._has_work(listing):
+            listing += self._visit(hurry, continued=True)
+        self._selected, notes = self._sort_out(listing)
+        missing = sorted(set(self._settings.ids or ()) - {instance.id for instance in listing})
+        if missing and not self._tour.failures and not self._tour.pending:
+            notes.append(f"listed in ids, but not found: {listed(missing)}")
+        things = [Thing(f"ec2:{instance.id}", instance.label, instance.up, instance) for instance in self._selected]
+        return Found(things, notes, self._tour.unread())
+
+    def stop(self, things: Sequence[Thing], sweep: Sweep) -> Outcome:
+        outcome, reported = Outcome(), set(self._tour.failures)
+        halts = self._begin([thing.detail for thing in things], sweep)
+        while self._tour.pending and not sweep.cancelled.is_set():
+            selected, notes = self._sort_out(self._visit(hurry=True, continued=True))
+            halts |= self._begin([instance for instance in selected if instance.up], sweep)
+            self._selected += selected
+            outcome.notes += notes
+        wait(halts.values(), MOST_PATIENCE)
+        for halt, future in halts.items():
+            halt.report(outcome, result_of(future))
+        outcome.survivors += self._tour.unread(besides=reported)
+        if outcome.stopped or sweep.first:
+            self._leftovers = still_billing(self._settings.account(), self._selected)
+        outcome.notes += self._leftovers
+        return outcome
+
+    def probe(self) -> list[Finding]:
+        findings = self._foresight().findings()
+        for rule in self._config.rules.values():
+            targets = [self._config.targets[name] for name in rule.stop]
+            fellows = [target for target in targets if isinstance(target, Ec2TargetSettings)]
+            if rule.measure == "rate" and fellows and fellows[0] is self._settings:
+                findings += unrelieved(rule, self._config, partial(self._within_reach, fellows))
+        return findings
+
+    def _visit(self, hurry: bool, continued: bool = False) -> list[Instance]:
+        answers = self._tour.visit(
+            self._settings.account(), self._list, lambda _, found: hurry and self._has_work(found), continued=continued
+        )
+        return [instance for region in sorted(answers) for instance in answers[region]]
+
+    def _list(self, region: str) -> list[Instance]:
+        # Tags are compared here: EC2's own filters would read a * or ? in a value as a wildcard.
+        found = instances(self._settings.account(), region, _NOT_GONE)
+        return [instance for instance in found if self._settings.selects(instance)]
+
+    def _spares(self, instance: Instance) -> str | None:
+        return "the watchdog runs on it" if instance.id == self._host else self._settings.exception(instance)
+
+    def _has_work(self, listing: Sequence[Instance]) -> bool:
+        return any(instance.up and not self._spares(instance) for instance in listing)
+
+    def _sort_out(self, listing: Sequence[Instance]) -> tuple[list[Instance], list[str]]:
+        """Those that may be stopped, costliest first, and notes on the others."""
+        prices = price_list(self._settings.account())
+        selected = []
+        spared: dict[str, list[str]] = {}
+        for instance in sorted(listing, key=lambda instance: -prices.price(instance, self._own_prices).usd):
+            if not (why := self._spares(instance)):
+                selected.append(instance)
+            elif instance.up:
+                spared.setdefault(why, []).append(instance.label)
+        return selected, [f"spared, still running ({why}): {listed(names, 10)}" for why, names in spared.items()]
+
+    def _begin(self, running: Sequence[Instance], sweep: Sweep) -> dict[Halt, Future[None]]:
+        account, terminate = self._settings.account(), self._settings.action == "stop-or-terminate"
+        halts = [Halt(account, region, fleet, terminate, sweep) for region, fleet in by_region(running).items()]
+        return {halt: spawn(halt.run) for halt in halts}
+
+    def _foresight(self) -> Foresight:
+        running = [instance for instance in self._selected if instance.up]
+        return Foresight(self._settings.account(), running, self._settings.action == "stop-or-terminate")
+
+    def _within_reach(self, fellows: Sequence[Ec2TargetSettings]) -> set[str]:
+        """The instances that one of these targets could stop."""
+        ids: set[str] = set()
+        for settings in fellows:
+            target = settings.build(self._config)
+            target.find(Sweep())
+            ids |= target._foresight().stoppable()
+        return ids

@@ -1,1 +1,0 @@
-"""The parts of `type: process`: which are roots, which are spared, and how a tree is stopped."""
