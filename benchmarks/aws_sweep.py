@@ -10,7 +10,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from spend_watchdog.rehearsal.loopback import Response
+from spend_watchdog.demo.loopback import Response
 from tests.support.aws import HOME, SONNET, Aws
 from tests.support.fleet import Fleet
 from tests.support.host import Host

@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from spend_watchdog.rehearsal.loopback import Loopback
+from spend_watchdog.demo.loopback import Loopback
 from tests.support.providers import LiteLLM, watch
 from tests.support.world import World
 

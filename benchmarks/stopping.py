@@ -11,8 +11,8 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from spend_watchdog.rehearsal.loopback import Loopback
-from spend_watchdog.rehearsal.standins import OpenAIStandIn
+from spend_watchdog.demo.loopback import Loopback
+from spend_watchdog.demo.standins import OpenAIStandIn
 from tests.support.host import Host
 
 TRIALS = 20

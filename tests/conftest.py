@@ -5,7 +5,7 @@ import pytest
 
 from spend_watchdog.config import variables
 from spend_watchdog.core import text
-from spend_watchdog.rehearsal.loopback import Loopback
+from spend_watchdog.demo.loopback import Loopback
 from tests.support.host import Host
 from tests.support.world import World
 

@@ -18,11 +18,11 @@ import psutil
 import pytest
 
 from benchmarks.litellm_proxy import free_port
-from spend_watchdog.config.kinds import KINDS
+from spend_watchdog.config.registry import KINDS
 from spend_watchdog.core.ports import Poll
 from spend_watchdog.core.units import iso
 from spend_watchdog.daemon import control
-from spend_watchdog.rehearsal.loopback import Response
+from spend_watchdog.demo.loopback import Response
 from tests.support import agent_logs, providers
 from tests.support.aws import FAR, HOME, SONNET, aws
 from tests.support.fleet import Fleet

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from spend_watchdog.cli.main import COMMANDS, main
-from spend_watchdog.config.kinds import KINDS, settings_class
 from spend_watchdog.config.load import FileSettings, load
+from spend_watchdog.config.registry import KINDS, settings_class
 from spend_watchdog.config.rules import RuleSettings
 
 ROOT = Path(__file__).parents[1]

@@ -6,8 +6,8 @@ import pytest
 
 from spend_watchdog.alerts import slack, sms
 from spend_watchdog.core.alerts import Alert
-from spend_watchdog.rehearsal.loopback import Response
-from spend_watchdog.rehearsal.standins import SlackStandIn, TwilioStandIn
+from spend_watchdog.demo.loopback import Response
+from spend_watchdog.demo.standins import SlackStandIn, TwilioStandIn
 from tests.support import faults
 from tests.support.world import PARTS
 

@@ -16,11 +16,11 @@ from spend_watchdog.cli.main import main
 from spend_watchdog.config.document import ConfigError
 from spend_watchdog.config.load import load
 from spend_watchdog.core.alerts import Alert
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.daemon.control import AckRequest, acknowledge
+from spend_watchdog.demo.loopback import Response
+from spend_watchdog.demo.standins import SlackStandIn, TwilioStandIn
 from spend_watchdog.host import children
-from spend_watchdog.rehearsal.loopback import Response
-from spend_watchdog.rehearsal.standins import SlackStandIn, TwilioStandIn
 from tests.support import faults
 from tests.support.world import PARTS
 

@@ -11,8 +11,8 @@ import pytest
 from spend_watchdog.config.document import ConfigError
 from spend_watchdog.config.load import load
 from spend_watchdog.core.units import MINUTE, iso
+from spend_watchdog.demo.loopback import Response
 from spend_watchdog.diagnostics import check
-from spend_watchdog.rehearsal.loopback import Response
 from tests.support.fleet import Fleet
 
 BURN = "burn: {sources: ec2, rate: $20/h}"

@@ -4,8 +4,8 @@ import pytest
 
 from spend_watchdog.config.load import load
 from spend_watchdog.core.units import DAY, HOUR, MINUTE
+from spend_watchdog.demo.loopback import Response
 from spend_watchdog.diagnostics import check, status
-from spend_watchdog.rehearsal.loopback import Response
 from tests.support.aws import FAR, SONNET
 from tests.support.world import moment
 

@@ -9,8 +9,8 @@ import pytest
 from spend_watchdog.clients.aws import metadata
 from spend_watchdog.config.load import load
 from spend_watchdog.core.units import MINUTE
+from spend_watchdog.demo.loopback import Response
 from spend_watchdog.diagnostics import check
-from spend_watchdog.rehearsal.loopback import Response
 from tests.support.aws import FAR, HOME
 from tests.support.fleet import Fleet
 from tests.support.host import PROGRAM, eventually

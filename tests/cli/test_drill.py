@@ -5,9 +5,9 @@ import json
 import pytest
 
 from spend_watchdog.config.load import load
+from spend_watchdog.demo.loopback import Response
+from spend_watchdog.demo.standins import SlackStandIn, TwilioStandIn
 from spend_watchdog.diagnostics import drill, status
-from spend_watchdog.rehearsal.loopback import Response
-from spend_watchdog.rehearsal.standins import SlackStandIn, TwilioStandIn
 
 
 @pytest.fixture

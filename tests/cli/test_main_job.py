@@ -14,7 +14,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from spend_watchdog.rehearsal.standins import OpenAIStandIn, SlackStandIn, TwilioStandIn
+from spend_watchdog.demo.standins import OpenAIStandIn, SlackStandIn, TwilioStandIn
 from tests.support import faults
 from tests.support.host import PROGRAM, eventually
 

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from spend_watchdog.cli.main import main
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import DAY, HOUR
 from spend_watchdog.diagnostics.burn import burns
 from spend_watchdog.diagnostics.report import Report

@@ -8,8 +8,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from spend_watchdog.core.charges import Charge
-from spend_watchdog.core.periods import Period
-from spend_watchdog.core.tallies import PeriodTally, RollingTally
+from spend_watchdog.core.units import Period
+from spend_watchdog.core.windows import PeriodTally, RollingTally
 
 START = 1_773_144_000
 

@@ -10,7 +10,7 @@ from unicodedata import normalize
 
 import pytest
 
-from spend_watchdog.core.failure import Refusal
+from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.ports import KEY_IDS, Notice
 from tests.support.host import eventually
 from tests.support.world import PARTS

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from spend_watchdog.core.units import DAY
-from spend_watchdog.rehearsal.standins import SlackStandIn
+from spend_watchdog.demo.standins import SlackStandIn
 from spend_watchdog.store.ledger import Ledger
 from tests.support import faults
 from tests.support.host import PROGRAM, eventually

@@ -2,7 +2,7 @@
 
 import pytest
 
-from spend_watchdog.core.failure import Failure, Refusal
+from spend_watchdog.core.errors import Failure, Refusal
 from tests.support.world import PARTS
 
 BURST = "burst: {sources: api, spend: 50, within: 10m, stop: workers}"

@@ -16,10 +16,10 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from spend_watchdog.config.document import ConfigError
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.daemon.heartbeat import Heartbeat, announce_return
-from spend_watchdog.rehearsal.loopback import Response
-from spend_watchdog.rehearsal.standins import SlackStandIn
+from spend_watchdog.demo.loopback import Response
+from spend_watchdog.demo.standins import SlackStandIn
 from spend_watchdog.store.folder import Absence
 from tests.support import faults
 from tests.support.host import eventually

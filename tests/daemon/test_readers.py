@@ -3,7 +3,7 @@
 import pytest
 
 from spend_watchdog.core.charges import Charge
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Notice, Reading
 from tests.support.world import PARTS
 

@@ -8,7 +8,7 @@ from urllib.request import Request, urlopen
 
 import psutil
 
-from spend_watchdog.rehearsal.standins import OpenAIStandIn, SlackStandIn
+from spend_watchdog.demo.standins import OpenAIStandIn, SlackStandIn
 from tests.support import faults
 from tests.support.host import eventually
 

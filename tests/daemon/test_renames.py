@@ -5,7 +5,7 @@ import json
 import pytest
 
 from spend_watchdog.alerts.apprise import AppriseSettings
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.units import DAY
 from spend_watchdog.diagnostics.report import Report

@@ -20,7 +20,7 @@ from aiohttp import ClientSession, WSServerHandshakeError, web
 
 from benchmarks.litellm_proxy import free_port
 from benchmarks.provider import sse
-from spend_watchdog.rehearsal.loopback import Loopback, Response
+from spend_watchdog.demo.loopback import Loopback, Response
 from tests.support.gateway import HELLO, KEY
 from tests.support.host import eventually
 

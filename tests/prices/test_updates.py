@@ -11,8 +11,8 @@ from spend_watchdog.clients.price_list import price_list, utc
 from spend_watchdog.clients.price_updates import vetted
 from spend_watchdog.config.document import ConfigError
 from spend_watchdog.config.load import load, load_for_exec
-from spend_watchdog.core.failure import Failure
-from spend_watchdog.rehearsal.loopback import Response
+from spend_watchdog.core.errors import Failure
+from spend_watchdog.demo.loopback import Response
 
 CONFIG = """
     sources: {usage: {type: usage-log, path: usage.jsonl}}

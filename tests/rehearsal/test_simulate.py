@@ -11,12 +11,12 @@ import pytest
 from click.testing import CliRunner
 
 from spend_watchdog.cli.main import main
-from spend_watchdog.config.kinds import KINDS
 from spend_watchdog.config.load import load
+from spend_watchdog.config.registry import KINDS
 from spend_watchdog.config.values import parse_rate
 from spend_watchdog.engine.engine import Engine
-from spend_watchdog.rehearsal.simulation import assumptions, scenario
-from spend_watchdog.rehearsal.simulation.play import MOST_WORK, play
+from spend_watchdog.simulate import assumptions, scenario
+from spend_watchdog.simulate.play import MOST_WORK, play
 
 SOURCES = {
     "openai": '{type: openai, admin_key: "${NOT_SET}"}',

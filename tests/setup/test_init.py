@@ -13,8 +13,9 @@ from jsonschema import Draft7Validator
 
 from spend_watchdog.cli.main import main
 from spend_watchdog.config.load import load
-from spend_watchdog.setup import schema, survey
-from spend_watchdog.setup.shipped import shipped
+from spend_watchdog.install import survey
+from spend_watchdog.install.shipped import shipped
+from tools import schema
 
 SCHEMA = shipped("deploy/config.schema.json")
 SECRET = "sk-very-secret"

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from spend_watchdog.cli.main import main
-from spend_watchdog.setup.shipped import shipped
+from spend_watchdog.install.shipped import shipped
 from tests.support.host import eventually
 from tests.support.manager import STUBBORN, private_manager
 

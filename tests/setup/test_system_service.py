@@ -56,7 +56,7 @@ rules:
 
 SLACK = """
 import threading
-from spend_watchdog.rehearsal.loopback import Loopback, Response
+from spend_watchdog.demo.loopback import Loopback, Response
 print(Loopback(lambda request: print(request.body, flush=True) or Response(b"ok")).url, flush=True)
 threading.Event().wait()
 """

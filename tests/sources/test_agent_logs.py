@@ -14,7 +14,7 @@ import pytest
 
 from spend_watchdog.config.document import ConfigError
 from spend_watchdog.config.load import load
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Poll
 from spend_watchdog.sources.base import log_files
 from spend_watchdog.sources.base.inotify import Inotify

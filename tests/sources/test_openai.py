@@ -5,8 +5,8 @@ from email.utils import formatdate
 import openai.types.admin.organization as sdk
 import pytest
 
-from spend_watchdog.rehearsal.loopback import Response
-from spend_watchdog.rehearsal.standins import OpenAIStandIn, fast_loop_row
+from spend_watchdog.demo.loopback import Response
+from spend_watchdog.demo.standins import OpenAIStandIn, fast_loop_row
 from spend_watchdog.sources.openai import KINDS
 from tests.support import faults
 from tests.support.world import PARTS, moment

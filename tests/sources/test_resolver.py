@@ -9,7 +9,7 @@ from threading import Event
 import pytest
 
 from spend_watchdog.clients import http
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 
 SILENT_RESOLVER = """
 import runpy, socket, threading

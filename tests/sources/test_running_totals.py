@@ -8,7 +8,7 @@ from spend_watchdog.clients.keys import Key, Listing, Tally
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Poll
 from spend_watchdog.core.units import iso
-from spend_watchdog.rehearsal.loopback import Response
+from spend_watchdog.demo.loopback import Response
 from spend_watchdog.sources.openrouter import OpenRouterSettings
 from tests.support import faults, providers
 from tests.support.providers import LiteLLM, OpenRouter, watch

@@ -5,7 +5,7 @@ import sqlite3
 
 import pytest
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.store import database
 from spend_watchdog.store.store import Store
 from tests.support.world import PARTS

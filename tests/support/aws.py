@@ -27,7 +27,7 @@ from urllib.parse import parse_qsl, urlencode
 
 import pytest
 
-from spend_watchdog.rehearsal.loopback import Loopback, Request, Response
+from spend_watchdog.demo.loopback import Loopback, Request, Response
 from tests.support.host import eventually
 
 ACCOUNT = "123456789012"

@@ -2,7 +2,7 @@
 
 import time
 
-from spend_watchdog.rehearsal.loopback import Response
+from spend_watchdog.demo.loopback import Response
 
 HTML = Response(b"<html><body>Sign in to this network</body></html>", headers={"Content-Type": "text/html"})
 

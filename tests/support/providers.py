@@ -10,8 +10,8 @@ from datetime import datetime
 from hashlib import sha256
 
 from spend_watchdog.core.units import iso
-from spend_watchdog.rehearsal.loopback import Response
-from spend_watchdog.rehearsal.standins import OpenAIStandIn
+from spend_watchdog.demo.loopback import Response
+from spend_watchdog.demo.standins import OpenAIStandIn
 from tests.support import faults
 
 LONG_AGO = 1_700_000_000

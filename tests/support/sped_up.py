@@ -5,8 +5,8 @@ import time
 from contextlib import closing
 from threading import Event
 
-from spend_watchdog.rehearsal.loopback import Loopback
-from spend_watchdog.rehearsal.standins import OpenAIStandIn
+from spend_watchdog.demo.loopback import Loopback
+from spend_watchdog.demo.standins import OpenAIStandIn
 
 SPEED = 30
 CALL = 0.845

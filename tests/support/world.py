@@ -10,13 +10,13 @@ from typing import Any
 from spend_watchdog.config.load import load
 from spend_watchdog.config.settings import AlertSettings, SourceSettings, TargetSettings
 from spend_watchdog.core.charges import Charge, labels
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Channel, Found, Outcome, Reading, Source, Target, Thing
 from spend_watchdog.core.units import micros
 from spend_watchdog.engine.commands import ResumeRequest, account
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.engine.snapshot import snapshot
-from spend_watchdog.rehearsal.virtual import VirtualRuntime
+from spend_watchdog.simulate.virtual_time import VirtualRuntime
 from spend_watchdog.store import folder
 from spend_watchdog.store.store import Store
 

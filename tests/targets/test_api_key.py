@@ -5,7 +5,7 @@ import pytest
 
 from spend_watchdog.config.document import ConfigError
 from spend_watchdog.core.ports import Sweep
-from spend_watchdog.rehearsal.loopback import Response
+from spend_watchdog.demo.loopback import Response
 from spend_watchdog.targets import api_key
 from tests.support import faults, providers
 from tests.support.providers import PROVIDERS, watch

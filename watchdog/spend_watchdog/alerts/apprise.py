@@ -9,7 +9,7 @@ from spend_watchdog.clients import apprise
 from spend_watchdog.config.settings import AlertSettings, Config
 from spend_watchdog.config.values import SecretText
 from spend_watchdog.core.alerts import Alert
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Channel
 from spend_watchdog.core.text import safe
 from spend_watchdog.host import children

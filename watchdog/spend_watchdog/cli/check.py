@@ -8,7 +8,7 @@ from spend_watchdog.cli.common import config_option, json_option, load_config, p
 from spend_watchdog.config import locations
 from spend_watchdog.core.text import counted, listed
 from spend_watchdog.diagnostics import check, status
-from spend_watchdog.setup.identity import become_service
+from spend_watchdog.install.identity import become_service
 
 _KINDS = {True: "ok", None: "warning", False: "failing"}
 

@@ -4,7 +4,7 @@ import time
 
 import click
 
-from spend_watchdog.rehearsal.demo import Demo, Style
+from spend_watchdog.demo.show import Demo, Style
 
 _LOOKS = {
     "step": ("", None),

@@ -12,7 +12,7 @@ from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Finding
 from spend_watchdog.core.text import safe
 from spend_watchdog.diagnostics import drill, status
-from spend_watchdog.setup.identity import become_service
+from spend_watchdog.install.identity import become_service
 from spend_watchdog.store import folder
 
 _HEADINGS = {True: ("Proven", "green"), None: ("Not proven", "yellow"), False: ("FAILED", "red")}

@@ -62,9 +62,9 @@ def command(
     Example:
       spend-watchdog exec --spend 50 --calls 200 --time 1h -- python agent.py
     """
-    from spend_watchdog.wrapper.child import exit_as
-    from spend_watchdog.wrapper.plan import Limits, config_for
-    from spend_watchdog.wrapper.session import Session
+    from spend_watchdog.exec.child import exit_as
+    from spend_watchdog.exec.plan import Limits, config_for
+    from spend_watchdog.exec.session import Session
 
     given: dict[Measure, int | None] = {"spend": spend, "tokens": tokens, "calls": calls, "repeats": repeats}
     limits = Limits({measure: limit for measure, limit in given.items() if limit}, time, grace, allow_unmetered)

@@ -6,10 +6,10 @@ import click
 
 from spend_watchdog.cli.common import config_option
 from spend_watchdog.config import locations
-from spend_watchdog.core.failure import Failure, Refusal
+from spend_watchdog.core.errors import Failure, Refusal
 from spend_watchdog.core.text import safe
-from spend_watchdog.setup.draft import Draft
-from spend_watchdog.setup.survey import survey
+from spend_watchdog.install.draft import Draft
+from spend_watchdog.install.survey import survey
 
 
 @click.command("init")

@@ -11,12 +11,12 @@ from spend_watchdog.cli.common import config_option, load_config
 from spend_watchdog.config import locations, variables
 from spend_watchdog.config.document import Document
 from spend_watchdog.config.values import Unset
-from spend_watchdog.core.failure import Failure, Refusal
+from spend_watchdog.core.errors import Failure, Refusal
 from spend_watchdog.core.text import safe
 from spend_watchdog.engine import messages
 from spend_watchdog.host.systemctl import Manager
-from spend_watchdog.setup import files, service
-from spend_watchdog.setup.steps import Plan
+from spend_watchdog.install import files, service
+from spend_watchdog.install.steps import Plan
 
 
 @click.command("install")

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from spend_watchdog.config.document import ConfigError
-from spend_watchdog.core.failure import Failure, Refusal
+from spend_watchdog.core.errors import Failure, Refusal
 
 # Each is a module in this folder with a click command named `command`.
 COMMANDS = ["demo", "init", "check", "simulate", "drill", "install", "run", "exec", "status", "report", "resume", "ack"]

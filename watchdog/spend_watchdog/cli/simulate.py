@@ -11,9 +11,9 @@ from spend_watchdog.config.values import parse_money, parse_price, parse_rate
 from spend_watchdog.core.text import listed, safe
 from spend_watchdog.core.units import dollars
 from spend_watchdog.diagnostics import status
-from spend_watchdog.rehearsal.simulation import report, scenario
-from spend_watchdog.rehearsal.simulation.assumptions import watched
-from spend_watchdog.rehearsal.simulation.play import worst
+from spend_watchdog.simulate import report, scenario
+from spend_watchdog.simulate.assumptions import watched
+from spend_watchdog.simulate.play import worst
 
 _DRY_RUN = "This config is in dry-run and stops nothing. These figures need mode: enforce."
 

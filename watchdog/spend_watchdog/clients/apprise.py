@@ -4,7 +4,7 @@ import logging
 import re
 from urllib.parse import unquote
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import conceal
 
 

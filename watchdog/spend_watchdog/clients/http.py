@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import httpx2
 from pydantic import BaseModel, ValidationError
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import duration
 

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, Field
 
 from spend_watchdog.clients import http
 from spend_watchdog.config.values import Secret
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding
 
 T = TypeVar("T")

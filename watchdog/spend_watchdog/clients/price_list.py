@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from spend_watchdog.clients.model_names import BEDROCK_PREFIX, Name, spellings
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DOLLAR
 from spend_watchdog.core.usage import Variant

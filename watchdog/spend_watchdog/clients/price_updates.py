@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from spend_watchdog.clients import http
 from spend_watchdog.clients.price_list import PriceList
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import listed, safe
 
 if TYPE_CHECKING:

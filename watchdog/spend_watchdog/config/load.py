@@ -13,7 +13,7 @@ from pydantic import Field
 
 from spend_watchdog.config import locations, variables
 from spend_watchdog.config.document import Document
-from spend_watchdog.config.kinds import KINDS, settings_class
+from spend_watchdog.config.registry import KINDS, settings_class
 from spend_watchdog.config.rules import RuleSettings, dangling_names, fit_mistakes, rule_cautions, shape_mistakes
 from spend_watchdog.config.settings import Config, ModelPrice, Part, Settings
 from spend_watchdog.config.values import FilePath, PriceListUrl, SecretUrl, Unset, Zone, choice, suggestion, typed

@@ -22,9 +22,8 @@ from spend_watchdog.config.values import (
     choice,
     suggestion,
 )
-from spend_watchdog.core.periods import Period, Unit
 from spend_watchdog.core.rules import Rule
-from spend_watchdog.core.units import HOUR, Measure, duration
+from spend_watchdog.core.units import HOUR, Measure, Period, Unit, duration
 
 MEASURES: tuple[Measure, ...] = ("spend", "tokens", "calls", "rate", "repeats")
 Per = Annotated[Unit, choice("day", "week", "month", daily="day", weekly="week", monthly="month")]

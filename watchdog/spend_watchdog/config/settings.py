@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 
 from spend_watchdog.config.values import Duration, Interval, Price, Secret, Text, choice, scalar
 from spend_watchdog.core.alerts import LEVELS, Level
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Channel, Source, Target
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.state import Hold

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from spend_watchdog.core.charges import Entry, Gauge
-from spend_watchdog.core.periods import Period
 from spend_watchdog.core.rules import EVERYTHING, Resume, Rule, Verdict, latest_resume
-from spend_watchdog.core.tallies import PeriodTally, RepeatTally, RollingTally
+from spend_watchdog.core.units import Period
+from spend_watchdog.core.windows import PeriodTally, RepeatTally, RollingTally
 
 
 class Meter(ABC):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.charges import Charge, Gauge
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.state import Hold
 
 # In the memo of a source that knows keys by name: each name that the config uses, to the id that it is bound to.

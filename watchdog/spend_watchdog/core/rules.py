@@ -7,8 +7,7 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from spend_watchdog.core.charges import Entry, Labels
-from spend_watchdog.core.periods import Period
-from spend_watchdog.core.units import DAY, Measure
+from spend_watchdog.core.units import DAY, Measure, Period
 
 # A group is what gets a limit to itself: one label value under `each`, otherwise everything.
 EVERYTHING = ""

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from spend_watchdog.core.failure import Refusal
+from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.text import counted, safe
 from spend_watchdog.engine.commands import Resumed, ResumeRequest, account
 from spend_watchdog.engine.context import Context

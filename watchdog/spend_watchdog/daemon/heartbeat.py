@@ -5,7 +5,7 @@ from functools import partial
 
 from spend_watchdog.config.values import Secret
 from spend_watchdog.core.alerts import Level
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import HOUR, MINUTE, duration, iso
 from spend_watchdog.engine.context import Context
 from spend_watchdog.store.folder import Absence

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.daemon import control
 from spend_watchdog.daemon.runtime import LiveRuntime
 from spend_watchdog.engine.commands import account

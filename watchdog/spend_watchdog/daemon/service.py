@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from spend_watchdog.config.document import ConfigError
 from spend_watchdog.config.load import load
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import counted
 from spend_watchdog.daemon.control import STATUS, Mailbox
 from spend_watchdog.daemon.heartbeat import Heartbeat, announce_return

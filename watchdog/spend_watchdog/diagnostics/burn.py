@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.units import HOUR, MINUTE
 from spend_watchdog.engine.snapshot import RuleView, Snapshot

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Sweep, Target
 from spend_watchdog.core.text import counted, listed, safe
 from spend_watchdog.core.units import MINUTE

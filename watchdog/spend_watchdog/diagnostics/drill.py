@@ -12,7 +12,7 @@ from threading import Event
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.alerts import Alert
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Channel, Finding, Target, Undelivered
 from spend_watchdog.core.text import listed, safe
 from spend_watchdog.core.units import duration

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Charge
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.state import Incident
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, as_number, iso
 from spend_watchdog.engine.context import Context
-from spend_watchdog.store.history import Line
+from spend_watchdog.store.journal import Line
 
 LABELS = ("key", "model", "instance", "project", "service")
 _STEPS = (MINUTE, 5 * MINUTE, 15 * MINUTE, 30 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, DAY, 2 * DAY, 7 * DAY)

@@ -5,7 +5,7 @@ import time
 from contextlib import closing, suppress
 
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import duration
 from spend_watchdog.daemon import control
 from spend_watchdog.daemon.offline import opened

@@ -15,8 +15,8 @@ from spend_watchdog.core.meters import ChargeMeter, RepeatMeter
 from spend_watchdog.core.ports import Notice, Reading
 from spend_watchdog.core.rules import Verdict
 from spend_watchdog.core.state import Incident
-from spend_watchdog.core.tallies import TURN
 from spend_watchdog.core.units import as_number
+from spend_watchdog.core.windows import TURN
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.judge import Judge
 from spend_watchdog.engine.polling import Reader

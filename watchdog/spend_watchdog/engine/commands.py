@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from spend_watchdog.config.values import parse_count, parse_money, suggestion
-from spend_watchdog.core.failure import Refusal
+from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.rules import Resume, Rule
 from spend_watchdog.core.state import Hold, Incident
 from spend_watchdog.core.text import listed, safe

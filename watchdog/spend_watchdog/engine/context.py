@@ -11,7 +11,7 @@ from spend_watchdog.core.state import Incident, State
 from spend_watchdog.engine.outbox import Outbox
 from spend_watchdog.engine.rule_totals import Books
 from spend_watchdog.engine.runtime import Runtime
-from spend_watchdog.store.history import Line
+from spend_watchdog.store.journal import Line
 from spend_watchdog.store.store import Store
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from functools import partial
 from threading import Event
 
 from spend_watchdog.core import stops
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Found, Outcome, Sweep, Target, Thing
 from spend_watchdog.core.state import Incident, Stop
 from spend_watchdog.core.text import listed, safe

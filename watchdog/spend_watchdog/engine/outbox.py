@@ -9,7 +9,7 @@ from functools import partial
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.alerts import LEVELS, Alert, Level
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Channel, Undelivered
 from spend_watchdog.core.state import Letter, State
 from spend_watchdog.core.text import safe

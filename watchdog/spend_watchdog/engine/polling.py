@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from spend_watchdog.config.settings import SourceSettings
 from spend_watchdog.core.charges import Charge
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Notice, Poll, Reading
 from spend_watchdog.core.state import Sight
 from spend_watchdog.core.text import safe

@@ -8,7 +8,7 @@ from pathlib import Path
 from spend_watchdog.clients import price_list
 from spend_watchdog.clients.prices import MODEL_NOTICE, UNKNOWN_MODEL, Pricer
 from spend_watchdog.core.charges import Charge
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Source
 from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import HOUR, MINUTE

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from spend_watchdog.config.settings import Config, Part
 from spend_watchdog.config.values import Secret
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.state import Known, State, Stop
 from spend_watchdog.store.store import Store

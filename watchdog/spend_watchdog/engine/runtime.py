@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 
 T = TypeVar("T")
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from spend_watchdog.config.kinds import KINDS, settings_class
+from spend_watchdog.config.registry import KINDS, settings_class
 from spend_watchdog.config.settings import TargetSettings
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Target, Thing
 from spend_watchdog.core.state import Hold, Incident
 from spend_watchdog.core.text import safe

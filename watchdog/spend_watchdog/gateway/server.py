@@ -8,7 +8,7 @@ from threading import Event, Thread
 from aiohttp import web
 
 from spend_watchdog.clients import http
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.gateway.proxy import Proxy
 from spend_watchdog.host.processes import allow_many_handles
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 
 
 def folder(name: str) -> Path:

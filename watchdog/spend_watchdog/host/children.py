@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any, ParamSpec, TypeVar
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import duration
 
 P = ParamSpec("P")

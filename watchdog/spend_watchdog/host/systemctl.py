@@ -4,7 +4,7 @@ import os
 import subprocess
 from typing import NamedTuple
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.host import children
 
 _DEADLINE = 10

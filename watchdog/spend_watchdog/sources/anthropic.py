@@ -15,7 +15,7 @@ from spend_watchdog.clients.usage.anthropic import read_row
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import SecretText, Url
 from spend_watchdog.core.charges import Charge, labels
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Notice, Poll, Reading, Source
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE, iso

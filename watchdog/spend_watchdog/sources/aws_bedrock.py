@@ -15,7 +15,7 @@ from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.clients.usage.report import unpriced
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Charge, labels
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Notice, Poll, Reading, Source
 from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, dollars, duration

@@ -12,7 +12,7 @@ from spend_watchdog.clients.aws.settings import AwsSourceSettings
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import Duration, Interval
 from spend_watchdog.core.charges import Charge, labels
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Cover, Finding, Poll, Reading, Source
 from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import DAY, DOLLAR, HOUR, dollars, duration, iso, micros

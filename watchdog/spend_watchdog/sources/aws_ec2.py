@@ -20,9 +20,8 @@ from spend_watchdog.clients.aws.twins import counted_twice
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import Duration, parse_money, typed
 from spend_watchdog.core.charges import Charge, Gauge, labels
-from spend_watchdog.core.periods import QUARTER_HOUR
 from spend_watchdog.core.ports import Cover, Finding, Notice, Poll, Reading, Source
-from spend_watchdog.core.units import DAY, HOUR, dollars
+from spend_watchdog.core.units import DAY, HOUR, QUARTER_HOUR, dollars
 
 # A region that cannot be read is charged for its last known fleet this long. The rest waits for the facts.
 ASSUMED_FOR = HOUR

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import Count, Duration, Flag, Interval, Unset, Url, choice, typed
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Poll, Reading, Source
 from spend_watchdog.gateway.calls import Desk, Gate
 

@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from spend_watchdog.clients.http import HttpFailure, every_page
 from spend_watchdog.clients.keys import Account, Dollars, Key, Listing, Moment, Tally, hashed
 from spend_watchdog.config.values import Url
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import DOLLAR
 from spend_watchdog.sources.base.running_totals import TotalsSettings
 

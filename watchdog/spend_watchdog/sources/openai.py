@@ -19,7 +19,7 @@ from spend_watchdog.clients.usage.report import unpriced
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import SecretText, Url
 from spend_watchdog.core.charges import Charge, labels
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Notice, Poll, Reading, Source
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, dollars

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 
 FILE = "watchdog.db"
 

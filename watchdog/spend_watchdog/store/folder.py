@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 
 _LOCK = "lock"  # Held by whoever may write the state: the daemon, or a `resume` in its absence.
 _DAEMON = "daemon.pid"  # Held by the daemon alone.

@@ -9,8 +9,7 @@ nothing. Fingerprints go when no rule can reach that far back, and such charges 
 import sqlite3
 from collections.abc import Sequence
 
-from spend_watchdog.core.periods import QUARTER_HOUR
-from spend_watchdog.core.units import DAY
+from spend_watchdog.core.units import DAY, QUARTER_HOUR
 from spend_watchdog.core.usage import Usage, summed
 from spend_watchdog.store.database import transaction
 from spend_watchdog.store.ledger import Ledger, decode_usage, encode_usage, fingerprint

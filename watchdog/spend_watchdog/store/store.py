@@ -10,10 +10,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.state import Sight, State
 from spend_watchdog.store import database, folder
-from spend_watchdog.store.history import History
+from spend_watchdog.store.journal import History
 from spend_watchdog.store.ledger import Ledger
 
 # A copy of the working state outside the database, so that stops hold and can be undone without it.

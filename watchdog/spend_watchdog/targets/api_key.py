@@ -13,7 +13,7 @@ from spend_watchdog.clients.key_names import Binding, bears, bind, mentions
 from spend_watchdog.clients.keys import SECRET, Account, Borrower, Key, Lender, Listing, side_by_side
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Text, Unquotable, Words, choice, suggestion, typed
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
 from spend_watchdog.core.rules import UNLABELLED
 from spend_watchdog.core.state import Hold

@@ -14,7 +14,7 @@ from spend_watchdog.clients.aws.settings import AccountSettings
 from spend_watchdog.clients.aws.survey import LEAST_PATIENCE, MOST_PATIENCE, in_parallel
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Words, choice, typed
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
 from spend_watchdog.core.state import Hold
 

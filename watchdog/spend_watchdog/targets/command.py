@@ -18,7 +18,7 @@ from pydantic import Field, PlainValidator
 from spend_watchdog.config import variables
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Interval, Many, Unset, scalar
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
 from spend_watchdog.core.state import Hold
 from spend_watchdog.core.text import safe

@@ -12,7 +12,7 @@ import regex
 
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Duration, FilePath, Interval, Text, choice, typed
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
 from spend_watchdog.core.state import Hold
 from spend_watchdog.host import cgroups, pidfile, processes

@@ -19,7 +19,7 @@ from pydantic import Field
 
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Interval, Words, choice, typed
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
 from spend_watchdog.core.state import Hold
 from spend_watchdog.host import processes, systemctl

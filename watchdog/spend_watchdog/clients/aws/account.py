@@ -9,7 +9,7 @@ from threading import RLock
 from typing import TYPE_CHECKING, Any
 
 from spend_watchdog.clients.aws.errors import NO_CREDENTIALS, explained
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 
 if TYPE_CHECKING:
     import boto3

@@ -2,7 +2,7 @@
 
 import re
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import safe
 
 NO_CREDENTIALS = (

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from spend_watchdog.clients.aws.account import Account
 from spend_watchdog.clients.aws.instances import Instance
 from spend_watchdog.clients.aws.survey import Survey
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, micros
 
 # The Pricing API is served from three regions only, whichever region is priced.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from spend_watchdog.clients.aws.account import Account
 from spend_watchdog.clients.aws.errors import code_of
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 
 # A managed policy, because the right to write an inline one is the right to grant anything.
 _DENY_ALL = "arn:{partition}:iam::aws:policy/AWSDenyAll"

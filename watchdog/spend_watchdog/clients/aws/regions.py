@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from spend_watchdog.clients.aws.account import Account
 from spend_watchdog.clients.aws.survey import GRACE, MOST_PATIENCE, Survey, result_of, spawn
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import listed
 from spend_watchdog.core.units import MINUTE
 

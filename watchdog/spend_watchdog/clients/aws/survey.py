@@ -13,7 +13,7 @@ from functools import partial
 from threading import Thread
 from typing import Generic, TypeVar
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import MINUTE
 
 K = TypeVar("K", bound=Hashable)

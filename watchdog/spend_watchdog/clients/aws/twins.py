@@ -6,7 +6,7 @@ from itertools import combinations
 from spend_watchdog.clients.aws.iam import caller
 from spend_watchdog.clients.aws.settings import RegionalSourceSettings
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding
 
 

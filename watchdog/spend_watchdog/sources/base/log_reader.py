@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from typing import BinaryIO, NamedTuple
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Poll, Reading
 from spend_watchdog.core.units import DAY
 from spend_watchdog.sources.base.log_rotation import FILE, Lineage, Place, head_of, is_named_after, tail_before

@@ -18,7 +18,7 @@ from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.config.settings import SourceSettings
 from spend_watchdog.config.values import Duration, FilePath, Interval, Many
 from spend_watchdog.core.charges import Charge, labels
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Notice, Poll, Reading, Source
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE

@@ -3,7 +3,7 @@
 from spend_watchdog.clients.key_names import bind, mentions
 from spend_watchdog.clients.keys import Lender, Listing
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import KEY_IDS, Finding, Notice, Poll, Reading, Source
 
 _LIST_EVERY = 5  # Polls, once every name is bound and a listing can only show that a key is gone.

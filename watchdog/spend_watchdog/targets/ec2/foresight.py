@@ -10,7 +10,7 @@ from spend_watchdog.clients.aws.instances import Instance, batches
 from spend_watchdog.clients.aws.survey import MOST_PATIENCE, in_parallel
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Gauge
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Poll
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.text import listed

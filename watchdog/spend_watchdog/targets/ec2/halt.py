@@ -8,7 +8,7 @@ from spend_watchdog.clients.aws.account import Account
 from spend_watchdog.clients.aws.errors import AwsFailure, code_of
 from spend_watchdog.clients.aws.instances import Instance, batches, instances
 from spend_watchdog.clients.aws.survey import in_parallel
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Outcome, Sweep
 from spend_watchdog.core.text import listed
 

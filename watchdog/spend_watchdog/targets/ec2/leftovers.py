@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from spend_watchdog.clients.aws.account import Account
 from spend_watchdog.clients.aws.instances import Instance
 from spend_watchdog.clients.aws.survey import LEAST_PATIENCE, in_parallel
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import counted, listed
 from spend_watchdog.targets.ec2.halt import by_region
 

@@ -16,7 +16,7 @@ from spend_watchdog.clients.aws.settings import AccountSettings, Regions, Tags, 
 from spend_watchdog.clients.aws.survey import LEAST_PATIENCE, MOST_PATIENCE, result_of, spawn
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Flag, Words, choice, typed
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
 from spend_watchdog.core.text import listed
 from spend_watchdog.sources.aws_ec2 import Ec2SourceSettings

@@ -9,12 +9,12 @@ from pathlib import Path
 from spend_watchdog.config import locations
 from spend_watchdog.config.locations import NAME, SYSTEM_CONFIG, SYSTEM_STATE
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.failure import Refusal
+from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.text import listed
 from spend_watchdog.host.systemctl import Manager
-from spend_watchdog.setup import files, hazards, steps
-from spend_watchdog.setup.files import UNIT
-from spend_watchdog.setup.steps import Plan, Step
+from spend_watchdog.install import files, hazards, steps
+from spend_watchdog.install.files import UNIT
+from spend_watchdog.install.steps import Plan, Step
 from spend_watchdog.store.store import Store
 from spend_watchdog.targets.systemd import DROP_IN
 

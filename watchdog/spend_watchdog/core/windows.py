@@ -7,7 +7,7 @@ from itertools import accumulate, islice
 from operator import mul, sub
 
 from spend_watchdog.core.charges import Charge
-from spend_watchdog.core.periods import Period
+from spend_watchdog.core.units import Period
 
 TURN = "/"  # In the id of a gateway's charge, what follows this is the fingerprint of the turn that was sent.
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 
 Owner = tuple[str, str] | None  # A user and a group. None leaves it to whoever runs the step.
 

@@ -7,9 +7,9 @@ from math import ceil, inf
 from spend_watchdog.core.meters import Meter
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.units import HOUR
-from spend_watchdog.rehearsal.simulation.assumptions import Setup
-from spend_watchdog.rehearsal.simulation.feeds import START, Feed, Gateway
-from spend_watchdog.rehearsal.simulation.spending import Flow
+from spend_watchdog.simulate.assumptions import Setup
+from spend_watchdog.simulate.feeds import START, Feed, Gateway
+from spend_watchdog.simulate.spending import Flow
 
 _WINDOW_STEP = 1 / 600  # A rolling window slides by at most this much of itself.
 

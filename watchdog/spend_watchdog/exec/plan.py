@@ -9,11 +9,11 @@ from pydantic import ValidationError
 
 from spend_watchdog.config.load import load_for_exec
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.failure import Refusal
+from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.rules import WHOLE_RUN, Rule
 from spend_watchdog.core.units import HOUR, Measure
+from spend_watchdog.exec.descendants import DescendantsSettings
 from spend_watchdog.sources.gateway import LOOPBACK, UPSTREAMS, Address, Api, GatewaySettings
-from spend_watchdog.wrapper.descendants import DescendantsSettings
 
 TARGET = "agent"
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from spend_watchdog.core.charges import Labels, labels
 from spend_watchdog.core.units import HOUR, MINUTE
-from spend_watchdog.rehearsal.simulation.assumptions import Effect, Setup
+from spend_watchdog.simulate.assumptions import Effect, Setup
 
 _LEAST_BILLED = MINUTE  # For an instance.
 

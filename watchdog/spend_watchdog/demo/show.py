@@ -14,14 +14,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import dollars
 from spend_watchdog.daemon import control
+from spend_watchdog.demo import runaway
+from spend_watchdog.demo.loopback import Loopback
+from spend_watchdog.demo.standins import OpenAIStandIn, SlackStandIn, TwilioStandIn
 from spend_watchdog.engine.snapshot import RuleView
 from spend_watchdog.host import processes
-from spend_watchdog.rehearsal import runaway
-from spend_watchdog.rehearsal.loopback import Loopback
-from spend_watchdog.rehearsal.standins import OpenAIStandIn, SlackStandIn, TwilioStandIn
 
 Style = Literal["step", "spend", "slack", "sms", "good"]
 

@@ -1,6 +1,6 @@
 """The config's JSON Schema, for editors. To renew the shipped file:
 
-python -m spend_watchdog.setup.schema > deploy/config.schema.json
+python -m tools.schema > deploy/config.schema.json
 """
 
 import json
@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from spend_watchdog.config.kinds import KINDS, settings_class
 from spend_watchdog.config.load import FileSettings
+from spend_watchdog.config.registry import KINDS, settings_class
 from spend_watchdog.config.rules import RuleSettings
 
 # The loader reads every scalar as text, whatever type an editor's YAML parser gives it.

@@ -9,8 +9,8 @@ from spend_watchdog.core.charges import Charge, Entry
 from spend_watchdog.core.meters import ChargeMeter, meter_for
 from spend_watchdog.core.rules import EVERYTHING, Rule
 from spend_watchdog.core.units import DAY, HOUR, MINUTE
-from spend_watchdog.rehearsal.simulation.assumptions import Setup
-from spend_watchdog.rehearsal.simulation.feeds import START
+from spend_watchdog.simulate.assumptions import Setup
+from spend_watchdog.simulate.feeds import START
 
 MONTH = 31 * DAY
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from spend_watchdog.config.locations import SYSTEM_CONFIG
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.host.systemctl import Manager
-from spend_watchdog.setup.files import PROGRAM, UNIT
+from spend_watchdog.install.files import PROGRAM, UNIT
 
 # Repeated lines add up in a unit's file but not on systemd-run's command line, so systemd is asked for the sum.
 _SUMMED = "User,AmbientCapabilities,CapabilityBoundingSet"

@@ -4,8 +4,8 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from spend_watchdog.setup.shipped import shipped
-from spend_watchdog.setup.survey import CODING_AGENTS, Survey
+from spend_watchdog.install.shipped import shipped
+from spend_watchdog.install.survey import CODING_AGENTS, Survey
 
 # A source's type, to its setting and the variables that may hold its key.
 _PROVIDERS = {

@@ -12,7 +12,7 @@ import psutil
 
 from spend_watchdog.config.locations import NAME, SYSTEM_CONFIG, SYSTEM_STATE
 from spend_watchdog.config.settings import Config
-from spend_watchdog.setup.shipped import shipped
+from spend_watchdog.install.shipped import shipped
 from spend_watchdog.targets.process import ProcessSettings
 from spend_watchdog.targets.systemd import LATCH, SystemdSettings
 

@@ -6,12 +6,12 @@ from typing import Any
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import DOLLAR, as_number, dollars, duration
-from spend_watchdog.rehearsal.simulation.advice import advise
-from spend_watchdog.rehearsal.simulation.assumptions import Setup, arrangements, watched
-from spend_watchdog.rehearsal.simulation.ceilings import Ceilings, ceilings
-from spend_watchdog.rehearsal.simulation.play import Event, Result
-from spend_watchdog.rehearsal.simulation.scenario import steady
-from spend_watchdog.rehearsal.simulation.spending import total
+from spend_watchdog.simulate.advice import advise
+from spend_watchdog.simulate.assumptions import Setup, arrangements, watched
+from spend_watchdog.simulate.ceilings import Ceilings, ceilings
+from spend_watchdog.simulate.play import Event, Result
+from spend_watchdog.simulate.scenario import steady
+from spend_watchdog.simulate.spending import total
 
 ASSUMED = (
     "Each scenario starts at midnight with nothing else spent, where it is least guarded. Nobody steps in.",

@@ -22,7 +22,7 @@ from spend_watchdog.config.values import (
     choice,
     suggestion,
 )
-from spend_watchdog.core.failure import Refusal
+from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR, Measure, dollars
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qs
 
-from spend_watchdog.rehearsal.loopback import Request, Response
+from spend_watchdog.demo.loopback import Request, Response
 
 # One call of the fast loop: $0.845.
 MODEL = "gpt-4-turbo"

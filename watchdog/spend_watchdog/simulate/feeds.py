@@ -8,8 +8,8 @@ from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.gateway.calls import Call, Settlement, Ticket
-from spend_watchdog.rehearsal.simulation.assumptions import Setup
-from spend_watchdog.rehearsal.simulation.spending import Spending
+from spend_watchdog.simulate.assumptions import Setup
+from spend_watchdog.simulate.spending import Spending
 
 START = 1_704_067_200  # 2024-01-01 at midnight UTC, when a day, a week and a month all begin.
 

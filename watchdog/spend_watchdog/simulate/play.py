@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spend_watchdog.config.settings import Config, ModelPrice, SourceSettings, TargetSettings
-from spend_watchdog.core.failure import Refusal
+from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.meters import ChargeMeter
 from spend_watchdog.core.ports import Found, Outcome, Poll, Reading, Source, Sweep, Target, Thing
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.state import Hold, Incident
 from spend_watchdog.core.units import DAY, HOUR, quantity
 from spend_watchdog.engine.engine import Engine
-from spend_watchdog.rehearsal.simulation.assumptions import Setup, arrangements
-from spend_watchdog.rehearsal.simulation.feeds import START, Feed, Gateway, Polled
-from spend_watchdog.rehearsal.simulation.scenario import Scenario
-from spend_watchdog.rehearsal.simulation.skipping import earliest_trip
-from spend_watchdog.rehearsal.simulation.spending import Block, Flow, Spending, capped, planned, total
-from spend_watchdog.rehearsal.virtual import VirtualRuntime
+from spend_watchdog.simulate.assumptions import Setup, arrangements
+from spend_watchdog.simulate.feeds import START, Feed, Gateway, Polled
+from spend_watchdog.simulate.scenario import Scenario
+from spend_watchdog.simulate.skipping import earliest_trip
+from spend_watchdog.simulate.spending import Block, Flow, Spending, capped, planned, total
+from spend_watchdog.simulate.virtual_time import VirtualRuntime
 from spend_watchdog.store.store import Store
 
 # Work is counted in flows looked at, not in seconds, so that every machine gives the same answer.

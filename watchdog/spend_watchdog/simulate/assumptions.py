@@ -7,11 +7,10 @@ from typing import Literal, NamedTuple
 
 from spend_watchdog.config.settings import Config, SourceSettings, TargetSettings
 from spend_watchdog.core.charges import labels as as_labels
-from spend_watchdog.core.periods import Period
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.text import listed
-from spend_watchdog.core.units import HOUR, MINUTE, dollars, duration
-from spend_watchdog.rehearsal.simulation.scenario import PROVIDERS, Provider, Scenario
+from spend_watchdog.core.units import HOUR, MINUTE, Period, dollars, duration
+from spend_watchdog.simulate.scenario import PROVIDERS, Provider, Scenario
 
 Effect = Literal["calls", "instances", "launches"]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Outcome, Sweep
 from spend_watchdog.core.rules import EVERYTHING, Rule
 from spend_watchdog.core.text import counted, listed
@@ -13,10 +13,10 @@ from spend_watchdog.core.units import dollars, duration
 from spend_watchdog.daemon.runtime import LiveRuntime
 from spend_watchdog.engine import messages
 from spend_watchdog.engine.engine import Engine
+from spend_watchdog.exec.child import Child
+from spend_watchdog.exec.plan import TARGET, pointed_at
 from spend_watchdog.sources.gateway import Gateway
 from spend_watchdog.store.store import Store
-from spend_watchdog.wrapper.child import Child
-from spend_watchdog.wrapper.plan import TARGET, pointed_at
 
 _TICK = 0.1
 _TIME_TO_FINISH = 2  # The answer that uses up a limit is paid for, and may be the last that the command needs.

@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Callable
 from itertools import count
 
-from spend_watchdog.core.failure import Failure
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import duration
 from spend_watchdog.engine.runtime import T, attempt
 

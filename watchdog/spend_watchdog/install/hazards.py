@@ -8,7 +8,7 @@ from pathlib import Path
 
 from spend_watchdog.config.document import Document
 from spend_watchdog.config.settings import Config
-from spend_watchdog.setup.shipped import PACKAGE
+from spend_watchdog.install.shipped import PACKAGE
 from spend_watchdog.store import database
 from spend_watchdog.targets.command import CommandSettings
 

@@ -6,11 +6,10 @@ from dataclasses import replace
 from datetime import UTC
 from typing import NamedTuple
 
-from spend_watchdog.core.periods import Period
 from spend_watchdog.core.rules import Rule
-from spend_watchdog.core.units import DOLLAR, HOUR, MINUTE, duration, quantity
-from spend_watchdog.rehearsal.simulation.assumptions import TARGETS, Brake, Setup, Watch
-from spend_watchdog.rehearsal.simulation.play import MOST_WORK, Result, TooFine, play
+from spend_watchdog.core.units import DOLLAR, HOUR, MINUTE, Period, duration, quantity
+from spend_watchdog.simulate.assumptions import TARGETS, Brake, Setup, Watch
+from spend_watchdog.simulate.play import MOST_WORK, Result, TooFine, play
 
 # A change that is less work wins if its loss is nearly as low.
 _NEARLY = 1.1

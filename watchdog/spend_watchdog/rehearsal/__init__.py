@@ -1,1 +1,0 @@
-"""The real engine on made-up spend."""
