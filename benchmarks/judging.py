@@ -37,7 +37,7 @@ def measure(count):
         def record(first, last):
             times = ((n, world.now - max(0, count - n) * GAP) for n in range(first, last))
             charges = [Charge(f"{n:09}", t, t, dice.randrange(10**6), 1000, 1, dice.choice(tags)) for n, t in times]
-            world.engine.context.books.record("api", Reading(charges), world.now)
+            world.engine.context.totals.record("api", Reading(charges), world.now)
 
         for first in range(0, count, 50_000):
             record(first, first + 50_000)

@@ -65,7 +65,7 @@ def test_ack_ends_the_ringing_and_lifts_nothing(world, phone):
     world.restart()
     world.run(3600, tick=60)
     assert (len(phone.texts), world.workers.up, len(world.incidents())) == (1, {"w1": False}, 1)
-    assert world.store.history.journal(1)[-1][3:] == ("acknowledged", "by ada")
+    assert world.store.journal.lines(1)[-1][3:] == ("acknowledged", "by ada")
 
 
 def test_resume_ends_the_ringing(world, phone):

@@ -50,6 +50,6 @@ def trip(watch):
 @pytest.fixture
 def impatient(monkeypatch):
     """Give up on a hung peer in a second or two."""
-    monkeypatch.setattr("spend_watchdog.clients.aws.survey.GRACE", 0.3)
+    monkeypatch.setattr("spend_watchdog.clients.aws.fanout.GRACE", 0.3)
     monkeypatch.setattr("spend_watchdog.clients.aws.regions.GRACE", 0.3)
-    monkeypatch.setattr("spend_watchdog.clients.aws.survey.LEAST_PATIENCE", 1)
+    monkeypatch.setattr("spend_watchdog.clients.aws.fanout.LEAST_PATIENCE", 1)

@@ -34,7 +34,7 @@ def test_a_restart_keeps_the_brake_on_and_pages_nobody(world):
         world.run(1)
         assert not any(world.workers.up.values())
     assert len(world.incidents()) == len(world.team.alerts) == 1
-    journal = [(line.event, line.detail) for line in world.store.history.journal(1)]
+    journal = [(line.event, line.detail) for line in world.store.journal.lines(1)]
     assert journal[1:] == [("stopped", name) for name in world.workers.up]
 
 

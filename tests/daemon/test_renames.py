@@ -62,7 +62,7 @@ def test_a_hold_that_borrows_a_renamed_sources_credentials_still_finds_them(worl
 
 def test_a_renamed_source_keeps_its_running_totals(world):
     world.configure(MONTHLY)
-    world.engine.readers["api"].take(Reading(memo={"key_a": 812}), world.now)
+    world.engine.pollers["api"].take(Reading(memo={"key_a": 812}), world.now)
     world.run()
     rename(world, "api", "router", MONTHLY)
     assert world.store.ledger.memo("router") == {"key_a": 812}

@@ -250,7 +250,7 @@ def test_what_the_first_release_remembered_of_calls_and_models_is_read(world, ga
         "call 0123456789abcdef": [world.runtime.now(), 845_000, 81_500, {"model": "my-deployment"}],
         "model my-deployment": {"priced_as": "gpt-4-turbo", "calls": [[20, 80_000, 1_500]]},
     }
-    world.engine.readers["gw"].take(Reading(memo=memo), world.runtime.now())
+    world.engine.pollers["gw"].take(Reading(memo=memo), world.runtime.now())
     world.store.save()
     world.restart()
     assert world.rule() == ("ok", 0.845)

@@ -25,7 +25,7 @@ def call(world, id, ago=60, model="mystery", tokens=10**6, span=0, keep_largest=
     start = world.now - ago
     usd, guesses, usage = Pricer(world.config).cost([Usage(model, {"input_tokens": tokens})], start)
     charge = Charge(id, start, start + span, usd, tokens, 1, labels(model=model), bool(guesses), usage)
-    world.engine.readers["api"].take(Reading([charge], notices=list(guesses), keep_largest=keep_largest), world.now)
+    world.engine.pollers["api"].take(Reading([charge], notices=list(guesses), keep_largest=keep_largest), world.now)
     world.run(0)
 
 
@@ -98,7 +98,7 @@ def test_a_log_that_repeats_a_call_neither_brings_back_a_guess_nor_is_outweighed
     world.configure(RULE)
     call(world, "a", keep_largest=True)
     old_guess = Charge("b", world.now, world.now, 31 * 10**6, 10**6, 1, labels(model="mystery"), True)
-    world.engine.readers["api"].take(Reading([old_guess]), world.now)
+    world.engine.pollers["api"].take(Reading([old_guess]), world.now)
     world.run(0)
     world.configure(RULE, KNOWN)
     call(world, "b", keep_largest=True)

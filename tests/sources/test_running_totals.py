@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from spend_watchdog.clients.keys import Key, Listing, Tally
+from spend_watchdog.clients.keys import Key, KeyTotals, Listing
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Poll
 from spend_watchdog.core.units import iso
@@ -117,7 +117,11 @@ def test_a_memo_of_the_first_release_is_carried_on():
     tally = {"lifetime": 5000, "period": None, "period_ends": None, "created": 1.0}
     memo = {"readings": 7, "read": 100.0, "new since": 50, "listed whole": "abcdef", "key k": {"tally": tally}}
     read = reader(memo)
-    assert [read(115 + turn, Tally(total, created=1.0)) for turn, total in enumerate((4970, 5000, 5003))] == [0, 0, 3]
+    assert [read(115 + turn, KeyTotals(total, created=1.0)) for turn, total in enumerate((4970, 5000, 5003))] == [
+        0,
+        0,
+        3,
+    ]
 
 
 @pytest.mark.parametrize("kind", ["lifetime", "period", "period with an end"])
@@ -129,7 +133,7 @@ def test_totals_that_dip_reset_and_vanish_never_count_too_much_and_catch_up(seed
     def show(amount):
         nonlocal now, seen
         now += 15
-        tally = Tally(amount) if kind == "lifetime" else Tally(None, amount, ends if "end" in kind else None)
+        tally = KeyTotals(amount) if kind == "lifetime" else KeyTotals(None, amount, ends if "end" in kind else None)
         seen += read(now, None if amount is None else tally)
         assert seen <= spent
 

@@ -379,7 +379,7 @@ def test_a_keys_name_or_id_is_kept_whole(plain, world, key):
 def test_two_keys_that_end_alike_are_kept_apart(plain, world):
     parts = LOG_PARTS.replace("PATH", "usage.jsonl")
     world.configure("r: {sources: api, spend: 10, within: 1h, each: key}", parts, real=["api"])
-    first, second = (f"sk-{letter * 40}Z9x1" for letter in "ab")
+    first, second = (f"sk-{delivery * 40}Z9x1" for delivery in "ab")
     plain.write(plain.line(6, key=first), plain.line(7, key=second))
     assert (plain.total(), world.incidents()) == (7, [])
     world.restart()

@@ -11,7 +11,7 @@ from spend_watchdog.config.load import load
 from spend_watchdog.config.settings import AlertSettings, SourceSettings, TargetSettings
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import Channel, Found, Outcome, Reading, Source, Target, Thing
+from spend_watchdog.core.ports import Channel, Found, Outcome, Reading, Resource, Source, Target
 from spend_watchdog.core.units import micros
 from spend_watchdog.engine.commands import ResumeRequest, account
 from spend_watchdog.engine.engine import Engine
@@ -65,13 +65,13 @@ class ScriptedTarget(Target):
         self.undo_failure = None
 
     def find(self, sweep):
-        return Found([Thing(name, name, up) for name, up in self.up.items() if sweep.only in (None, name)])
+        return Found([Resource(name, name, up) for name, up in self.up.items() if sweep.only in (None, name)])
 
-    def stop(self, things, sweep):
-        willing = [thing for thing in things if thing.id not in self.stuck]
-        sweep.hold([(thing, {}) for thing in willing])
-        self.up.update((thing.id, False) for thing in willing)
-        return Outcome([t.id for t in willing], [f"{t.id}: refuses" for t in things if t.id in self.stuck])
+    def stop(self, resources, sweep):
+        willing = [resource for resource in resources if resource.id not in self.stuck]
+        sweep.hold([(resource, {}) for resource in willing])
+        self.up.update((resource.id, False) for resource in willing)
+        return Outcome([t.id for t in willing], [f"{t.id}: refuses" for t in resources if t.id in self.stuck])
 
     def undo(self, hold):
         if self.undo_failure:

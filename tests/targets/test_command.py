@@ -71,7 +71,7 @@ def test_past_its_deadline_it_is_killed_with_its_children(world):
     configure(world, run=sh("sleep 60 & echo $! >child; yes >&2"), timeout="1s")
     target = world.engine.enforcer.targets["hook"]
 
-    outcome = target.stop(target.find(Sweep()).things, Sweep())
+    outcome = target.stop(target.find(Sweep()).resources, Sweep())
 
     assert outcome.survivors == ["sh did not finish within 1s: y"]
     child = int(lines(world, "child")[0])

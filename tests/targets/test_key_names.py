@@ -63,8 +63,8 @@ def test_an_offender_is_resumed_by_its_name_although_the_config_uses_none(api, w
 def test_a_name_is_spared_before_any_poll_has_bound_it(api, world, keys):
     api.start(f"keys: {keys}, except: b")
     target = world.engine.enforcer.targets["keys"]
-    assert [thing.detail.name for thing in target.find(Sweep()).things] == ["a"]
-    assert target.find(Sweep(only=api.b.id)).things == []
+    assert [resource.detail.name for resource in target.find(Sweep()).resources] == ["a"]
+    assert target.find(Sweep(only=api.b.id)).resources == []
 
 
 def test_a_later_key_cannot_borrow_a_bound_name_even_after_a_restart(api, world):

@@ -39,11 +39,11 @@ def target(host, **settings):
 
 def stop(target, sweep=None):
     sweep = sweep or Sweep()
-    return target.stop([thing for thing in target.find(sweep).things if thing.running], sweep)
+    return target.stop([resource for resource in target.find(sweep).resources if resource.running], sweep)
 
 
 def selected(target):
-    return {thing.detail.pid for thing in target.find(Sweep()).things}
+    return {resource.detail.pid for resource in target.find(Sweep()).resources}
 
 
 def shell(host, script, **options):
@@ -162,7 +162,7 @@ def test_a_pattern_that_is_slow_on_some_command_line_holds_up_nothing(host):
     prompted = host.spawn([f"{host.token} {'a' * 60}!", "300"], executable="sleep")
     eventually(lambda: host.alive("aaa!"))
     found = target(host, match=rf"{host.token}(\.py --goal| (a|aa)+$)").find(Sweep())
-    assert [thing.detail.pid for thing in found.things] == [agent.pid]
+    assert [resource.detail.pid for resource in found.resources] == [agent.pid]
     assert f"[{prompted.pid}]: match is too slow" in found.problems[0]
 
 
@@ -213,8 +213,8 @@ def test_pause_is_undone_for_exactly_what_it_paused(host, backend):
     pauser, held = target(host, name=host.agent, action="pause"), []
     stop(pauser, Sweep(hold=held.extend))
     eventually(lambda: is_paused(ours.pid))
-    ((thing, undo),) = held
-    hold = Hold(thing.id, thing.label, "t", "process", undo)
+    ((resource, undo),) = held
+    hold = Hold(resource.id, resource.label, "t", "process", undo)
     pauser.undo(replace(hold, undo=undo | {"start": undo["start"] - 1}))
     assert is_paused(ours.pid)
     pauser.undo(hold)
@@ -229,9 +229,9 @@ def test_a_pause_is_undone_although_the_boot_time_has_moved(host, backend, monke
     started, booted = psutil.Process(agent.pid).create_time(), psutil.boot_time()
     monkeypatch.setattr(psutil._pslinux, "boot_time", lambda: booted + 2)
     assert psutil.Process(agent.pid).create_time() == pytest.approx(started + 2, abs=0.01)
-    ((thing, undo),) = held
-    assert [found.id for found in pauser.find(Sweep()).things] == [thing.id]
-    pauser.undo(Hold(thing.id, thing.label, "t", "process", undo))
+    ((resource, undo),) = held
+    assert [found.id for found in pauser.find(Sweep()).resources] == [resource.id]
+    pauser.undo(Hold(resource.id, resource.label, "t", "process", undo))
     assert not is_paused(agent.pid)
 
 
@@ -260,7 +260,7 @@ def test_the_watchdog_and_its_ancestors_are_spared(host):
     for pid, why in ((os.getpid(), "is the watchdog"), (os.getppid(), "ancestor"), (1, "part of the system")):
         pidfile.write_text(f"{pid}\n")
         found = target(host, pidfile=pidfile).find(Sweep())
-        assert not found.things
+        assert not found.resources
         assert why in found.notes[0] or os.geteuid() or pid == os.getppid() == 1
 
 

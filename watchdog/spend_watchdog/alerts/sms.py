@@ -31,7 +31,7 @@ class TwilioSettings(AlertSettings):
     def recipients(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.to))
 
-    def account(self) -> twilio.Account:
+    def account(self) -> twilio.TwilioAccount:
         return {"sid": self.account_sid.reveal(), "token": self.auth_token.reveal(), "base_url": self.base_url}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from unicodedata import normalize
 
-from spend_watchdog.clients.keys import SECRET, Borrower, Key, Lender, Listing
+from spend_watchdog.clients.keys import SECRET, Borrower, Key, KeySource, Listing
 from spend_watchdog.config.settings import Config
 from spend_watchdog.config.values import suggestion
 from spend_watchdog.core.text import MASK, listed
@@ -24,7 +24,7 @@ def mentions(config: Config, source: str) -> dict[str, bool]:
         if source in rule.sources:
             others = [config.sources[name] for name in rule.sources if name != source]
             for value in sorted(rule.where.get("key", ())):
-                if not any(isinstance(other, Lender) and other.account().is_id(value) for other in others):
+                if not any(isinstance(other, KeySource) and other.account().is_id(value) for other in others):
                     values[value] = values.get(value, False) or not others
     for target in config.targets.values():
         if isinstance(target, Borrower):

@@ -29,7 +29,7 @@ Dollars = Annotated[float, Field(ge=-1e12, le=1e12)]
 
 
 @dataclass(frozen=True)
-class Tally:
+class KeyTotals:
     """What one key has spent, in micro-dollars."""
 
     lifetime: int | None = None
@@ -48,7 +48,7 @@ class Key:
     disabled: bool = False
     dead: bool = False  # Deleted or expired, but still listed.
     caveat: str = ""  # Why a stop that the provider has accepted may not bite yet.
-    tally: Tally = Tally()
+    tally: KeyTotals = KeyTotals()
 
     @property
     def label(self) -> str:
@@ -65,7 +65,7 @@ class Listing:
     problems: list[str] = field(default_factory=list)  # The parts that could not be listed.
 
 
-class Account(ABC):
+class KeyAccount(ABC):
     """The keys that one credential reaches at one provider."""
 
     peer: ClassVar[str]
@@ -145,11 +145,11 @@ class Account(ABC):
             return None
 
 
-class Lender(ABC):
+class KeySource(ABC):
     """The settings of a source whose credential an `api-key` target can borrow."""
 
     @abstractmethod
-    def account(self) -> Account: ...
+    def account(self) -> KeyAccount: ...
 
 
 class Borrower(ABC):

@@ -24,25 +24,25 @@ _CODES = {
 }
 
 
-class Account(TypedDict):
+class TwilioAccount(TypedDict):
     sid: str
     token: str
     base_url: str | None
 
 
-def send_message(account: Account, sender: str, to: str, body: str) -> str:
+def send_message(account: TwilioAccount, sender: str, to: str, body: str) -> str:
     with client(account) as twilio:
         return str(twilio.messages.create(to=to, from_=sender, body=body).sid)
 
 
-def message_status(account: Account, sid: str) -> tuple[str, str]:
+def message_status(account: TwilioAccount, sid: str) -> tuple[str, str]:
     """The status, and what Twilio says went wrong."""
     with client(account) as twilio:
         message = twilio.messages(sid).fetch()
         return str(message.status), explain(message.error_code) if message.error_code else ""
 
 
-def place_call(account: Account, sender: str, to: str, speech: str) -> str:
+def place_call(account: TwilioAccount, sender: str, to: str, speech: str) -> str:
     from twilio.twiml.voice_response import VoiceResponse
 
     script = VoiceResponse()
@@ -51,7 +51,7 @@ def place_call(account: Account, sender: str, to: str, speech: str) -> str:
         return str(twilio.calls.create(to=to, from_=sender, twiml=str(script)).sid)
 
 
-def call_status(account: Account, sid: str) -> str:
+def call_status(account: TwilioAccount, sid: str) -> str:
     with client(account) as twilio:
         return str(twilio.calls(sid).fetch().status)
 
@@ -62,7 +62,7 @@ def explain(code: int, otherwise: str = "") -> str:
 
 
 @contextmanager
-def client(account: Account) -> Iterator[Any]:
+def client(account: TwilioAccount) -> Iterator[Any]:
     from twilio.base.exceptions import TwilioRestException
     from twilio.http.http_client import TwilioHttpClient
     from twilio.rest import Client

@@ -107,7 +107,7 @@ class AlertSettings(Part):
     def build(self, config: "Config") -> Channel: ...
 
     def recipients(self) -> tuple[str, ...]:
-        """Each gets a letter of its own, so that retrying one does not repeat the others."""
+        """Each gets a delivery of its own, so that retrying one does not repeat the others."""
         return ("",)
 
     def repeat_after(self) -> float | None:

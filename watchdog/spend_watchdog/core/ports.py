@@ -85,7 +85,7 @@ class Source(ABC):
 
 
 @dataclass(frozen=True)
-class Thing:
+class Resource:
     """One process, key or instance that a target selects."""
 
     id: str  # The same for the same thing, whichever target selects it.
@@ -96,7 +96,7 @@ class Thing:
 
 @dataclass
 class Found:
-    things: list[Thing] = field(default_factory=list)
+    resources: list[Resource] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # What was spared or still bills, and why.
     problems: list[str] = field(default_factory=list)  # Where it could not look. The target is `failed`.
     names: dict[str, str] = field(default_factory=dict)  # As in a reading, for a source that reports only ids.
@@ -113,7 +113,7 @@ class Sweep:
     holds: Mapping[str, Hold] = field(default_factory=dict)  # By thing id, whichever incident holds it.
     # Call before a change that `undo` must reverse, with each thing and the data to reverse it.
     # An existing hold keeps its first data. It returns once that is on disk, or after a second.
-    hold: Callable[[Sequence[tuple[Thing, dict[str, Any]]]], None] = lambda changes: None
+    hold: Callable[[Sequence[tuple[Resource, dict[str, Any]]]], None] = lambda changes: None
     # Adds to `Outcome.hints` ahead of a change, so that a crash cannot lose them. It waits as `hold` does.
     advise: Callable[[Sequence[str]], None] = lambda hints: None
     cancelled: Event = field(default_factory=Event)  # Set by a resume: do no more harm.
@@ -142,7 +142,7 @@ class Target(ABC):
         """List what is selected. Reads only: `check` and `dry-run` end here."""
 
     @abstractmethod
-    def stop(self, things: Sequence[Thing], sweep: Sweep) -> Outcome:
+    def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
         """Stop the running things that `find` gave, and verify it. Safe to repeat."""
 
     def undo(self, hold: Hold) -> None:

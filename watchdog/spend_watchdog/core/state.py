@@ -71,7 +71,7 @@ class Hold:
 
 
 @dataclass
-class Letter:
+class Delivery:
     """An alert on its way to one recipient of one channel."""
 
     id: int
@@ -86,7 +86,7 @@ class Letter:
 
 
 @dataclass
-class Marks:
+class RuleMemory:
     """What one rule remembers, by group."""
 
     resumes: dict[str, Resume] = field(default_factory=dict)
@@ -97,7 +97,7 @@ class Marks:
 
 
 @dataclass
-class Sight:
+class SourceHealth:
     """How well one source sees."""
 
     state: Literal["starting", "ok", "blind"] = "starting"
@@ -113,7 +113,7 @@ class Sight:
 
 
 @dataclass
-class Known:
+class ConfigIdentity:
     """How an entry of the config is recognised after it has been renamed."""
 
     name: str  # Empty once another entry has taken it.
@@ -127,12 +127,14 @@ class State:
     last_letter: int = 0
     incidents: list[Incident] = field(default_factory=list)
     holds: dict[str, Hold] = field(default_factory=dict)
-    outbox: list[Letter] = field(default_factory=list)
+    outbox: list[Delivery] = field(default_factory=list)
     channel_errors: dict[str, str] = field(default_factory=dict)
-    marks: dict[str, Marks] = field(default_factory=dict)
+    marks: dict[str, RuleMemory] = field(default_factory=dict)
     notices: dict[str, tuple[float, str]] = field(default_factory=dict)  # When last seen, and the text.
     bought: dict[str, list[float]] = field(default_factory=dict)  # When paid alerts were sent, by allowance.
-    known: dict[str, dict[str, Known]] = field(default_factory=dict)  # By section, and a key that never changes.
+    known: dict[str, dict[str, ConfigIdentity]] = field(
+        default_factory=dict
+    )  # By section, and a key that never changes.
     crashes: list[float] = field(default_factory=list)  # Those of the last hour.
 
     def ledger_key(self, source: str) -> str:
@@ -151,7 +153,7 @@ class State:
         open_ids = {incident.id for incident in self.incidents}
         return [hold for hold in self.holds.values() if open_ids.isdisjoint(hold.incidents)]
 
-    def marks_of(self, rule: str) -> Marks:
+    def memory_of(self, rule: str) -> RuleMemory:
         if rule not in self.marks:
-            self.marks[rule] = Marks()
+            self.marks[rule] = RuleMemory()
         return self.marks[rule]

@@ -10,7 +10,7 @@ _MOST_LINES = 20
 
 
 def rehearsed(stop: Stop, target: Target, found: Found) -> None:
-    running = [thing.label for thing in found.things if thing.running]
+    running = [resource.label for resource in found.resources if resource.running]
     stop.state, stop.count, stop.names = "dry-run", len(running), _lines(running, quietly=True)
     stop.summary = f"would {target.verbs[0]} {counted(len(running), *target.nouns)}" if running else ""
     stop.problems, stop.notes = _lines(found.problems), _lines(found.notes)
@@ -28,7 +28,7 @@ def enforced(stop: Stop, target: Target, found: Found, outcome: Outcome) -> None
         stop.notes = _lines([*outcome.notes, *found.notes])
     if stop.count:
         stop.summary = f"{target.verbs[1]} {counted(stop.count, *target.nouns)}"
-    elif down := sum(not thing.running for thing in found.things):
+    elif down := sum(not resource.running for resource in found.resources):
         stop.summary = f"{counted(down, *target.nouns)} already {target.verbs[1]}"
 
 

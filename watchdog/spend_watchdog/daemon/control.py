@@ -79,7 +79,7 @@ def acknowledge(context: Context, request: AckRequest) -> Reply:
     return Reply(lines, 0)
 
 
-class Mailbox:
+class Control:
     """The daemon's side."""
 
     def __init__(self, state_dir: Path, engine: Engine) -> None:

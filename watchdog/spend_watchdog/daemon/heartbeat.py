@@ -36,11 +36,11 @@ class Heartbeat:
 
     def _sees(self) -> bool:
         """Every source's latest poll gave a reading. One with a gap in it, which has its own alert, will do."""
-        sights = self._context.store.sights
+        all_health = self._context.store.health
         return all(
-            (sight := sights.get(name))
-            and sight.state == "ok"
-            and not (sight.error and sight.unseen > 2 * source.every)
+            (health := all_health.get(name))
+            and health.state == "ok"
+            and not (health.error and health.unseen > 2 * source.every)
             for name, source in self._context.config.sources.items()
         )
 

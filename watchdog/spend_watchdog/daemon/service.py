@@ -13,7 +13,7 @@ from spend_watchdog.config.load import load
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import counted
-from spend_watchdog.daemon.control import STATUS, Mailbox
+from spend_watchdog.daemon.control import STATUS, Control
 from spend_watchdog.daemon.heartbeat import Heartbeat, announce_return
 from spend_watchdog.daemon.runtime import Lease, LiveRuntime
 from spend_watchdog.engine.engine import Engine
@@ -105,7 +105,7 @@ class Service:
 
     def _watch(self) -> None:
         runtime, state = self._runtime, self._store.state
-        mailbox = Mailbox(self._config.state_dir, self._engine)
+        mailbox = Control(self._config.state_dir, self._engine)
         published, tick = float("-inf"), 0.0
         while not self._ending:
             self._engine.shielded(partial(runtime.turn, tick))
@@ -125,7 +125,7 @@ class Service:
             if mailbox.has_replies:
                 mailbox.reply()
 
-    def _publish(self, mailbox: Mailbox) -> None:
+    def _publish(self, mailbox: Control) -> None:
         seen = snapshot(self._engine, running=True)
         seen.faults += filter(None, [self._refused, self._heartbeat.error])
         seen.warnings += filter(None, [self._prices.error])

@@ -41,7 +41,7 @@ def check(config: Config) -> tuple[Snapshot, dict[str, TargetCheck]]:
         checker = _Checker(engine, run_until)
         checker.read(config.sources)  # First, since a poll may bind the name of a key that a target lists.
         targets = checker.targets()
-        probes = checker.each({name: (r.source.probe, r.source.deadline) for name, r in engine.readers.items()})
+        probes = checker.each({name: (r.source.probe, r.source.deadline) for name, r in engine.pollers.items()})
         found = snapshot(engine, running=running)
     for name, result in probes.items():
         for ok, text in [Finding(False, str(result))] if isinstance(result, Failure) else result:
@@ -61,10 +61,10 @@ class _Checker:
         self._run_until = run_until
 
     def read(self, sources: Iterable[str]) -> None:
-        readers = [self._engine.readers[name] for name in sources]
-        for reader in readers:
-            reader.read_once()
-        self._run_until(lambda: all(reader.finished for reader in readers))
+        pollers = [self._engine.pollers[name] for name in sources]
+        for poller in pollers:
+            poller.read_once()
+        self._run_until(lambda: all(poller.finished for poller in pollers))
 
     def each(self, jobs: Mapping[str, tuple[Callable[[], T], float]]) -> dict[str, T | Failure]:
         """Run these jobs at once, each under its deadline."""
@@ -118,16 +118,16 @@ class _Checker:
             (meter.rule.name, source, entry.charge.id)
             for source in sources
             for entry in context.store.ledger.entries(source, since)
-            for meter, _ in context.books.routes(source, entry.charge.labels)
+            for meter, _ in context.totals.routes(source, entry.charge.labels)
         }
 
 
 def _try(target: Target, sweep: Sweep) -> TargetCheck:
     found = target.find(sweep)
-    running = [safe(thing.label) for thing in found.things if thing.running]
+    running = [safe(resource.label) for resource in found.resources if resource.running]
     findings = [*(Finding(False, text) for text in found.problems), *(Finding(None, text) for text in found.notes)]
     summary = (
         f"would {target.verbs[0]} {counted(len(running), *target.nouns)}" if running else "finds nothing to stop now"
     )
     unique = dict.fromkeys(Finding(ok, safe(text)) for ok, text in (*findings, *target.probe()))
-    return TargetCheck(summary, running, list(unique), selects_nothing=not (found.things or found.problems))
+    return TargetCheck(summary, running, list(unique), selects_nothing=not (found.resources or found.problems))

@@ -13,7 +13,7 @@ from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.state import Incident
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, as_number, iso
 from spend_watchdog.engine.context import Context
-from spend_watchdog.store.journal import Line
+from spend_watchdog.store.journal import JournalLine
 
 LABELS = ("key", "model", "instance", "project", "service")
 _STEPS = (MINUTE, 5 * MINUTE, 15 * MINUTE, 30 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, DAY, 2 * DAY, 7 * DAY)
@@ -38,7 +38,7 @@ class Spending:
 class Story(NamedTuple):
     incident: Incident
     closed: float | None
-    timeline: list[Line]
+    timeline: list[JournalLine]
 
 
 class Report:
@@ -52,18 +52,18 @@ class Report:
         self.width = self.step_of(self.until) + 1
         self.names = dict(context.names())
         self.sources = {
-            name: Spending(s.last_read if (s := store.sights.get(name)) else None) for name in config.sources
+            name: Spending(s.last_read if (s := store.health.get(name)) else None) for name in config.sources
         }
         # What these have spent lately is unknown, which is not the same as nothing.
-        self.unseen = [n for n in config.sources if not (s := store.sights.get(n)) or s.error or not s.last_read]
+        self.unseen = [n for n in config.sources if not (s := store.health.get(n)) or s.error or not s.last_read]
         self.total = None if _may_overlap(config) else Spending()
         try:
             for name, spending in self.sources.items():
                 for entry in store.ledger.entries(name, self.since):
                     for into in filter(None, (spending, self.total)):
                         self._add(into, entry.charge)
-            incidents = [*store.history.closed_since(self.since), *((i, None) for i in store.state.incidents)]
-            self.stories = [Story(i, closed, store.history.journal(i.id)) for i, closed in incidents]
+            incidents = [*store.journal.closed_since(self.since), *((i, None) for i in store.state.incidents)]
+            self.stories = [Story(i, closed, store.journal.lines(i.id)) for i, closed in incidents]
         except (sqlite3.Error, ValueError) as error:
             raise Failure(f"cannot read the database in {store.dir}: {error}") from None
         if store.set_aside:

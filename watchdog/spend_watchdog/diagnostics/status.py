@@ -57,6 +57,6 @@ def idle_rules(config: Config) -> list[str]:
     """The rules whose `where` leaves out all the stored spend. With no state that can be read, none."""
     if any(rule.where for rule in config.rules.values()):
         with suppress(Failure, OSError), opened(config) as (engine, _):
-            meters = engine.context.books.meters
+            meters = engine.context.totals.meters
             return [name for name, meter in meters.items() if coverage.counts_nothing(engine.context, meter.rule)]
     return []

@@ -19,7 +19,7 @@ from spend_watchdog.core.units import as_number
 from spend_watchdog.core.windows import TURN
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.judge import Judge
-from spend_watchdog.engine.polling import Reader
+from spend_watchdog.engine.polling import Poller
 from spend_watchdog.gateway.calls import Call, Gate, Settlement, Ticket
 from spend_watchdog.gateway.estimates import Costs, Estimate
 from spend_watchdog.gateway.history import ModelHistory
@@ -29,7 +29,7 @@ _RIGHT_OF_WAY = 0.25  # For this long after a trip, calls stand still and leave 
 _SYNC_EVERY = 1
 
 
-class _Pot(NamedTuple):
+class _Budget(NamedTuple):
     """What has a limit to itself: one group of a rule, and under `repeats` one turn."""
 
     rule: str
@@ -40,19 +40,19 @@ class _Pot(NamedTuple):
 class _Flight(NamedTuple):
     id: str
     ceiling: Estimate
-    pots: list[_Pot]
+    budgets: list[_Budget]
 
 
 class Admission:
-    def __init__(self, context: Context, readers: Mapping[str, Reader], judge: Judge) -> None:
+    def __init__(self, context: Context, pollers: Mapping[str, Poller], judge: Judge) -> None:
         self._context = context
-        self._readers = readers
+        self._pollers = pollers
         self._judge = judge
         self._costs = Costs(Pricer(context.config), context.config.prices)
-        self._gates = {name: reader.source for name, reader in readers.items() if isinstance(reader.source, Gate)}
-        self._waiting: dict[Ticket, list[_Pot]] = {}  # In the order of arrival.
+        self._gates = {name: poller.source for name, poller in pollers.items() if isinstance(poller.source, Gate)}
+        self._waiting: dict[Ticket, list[_Budget]] = {}  # In the order of arrival.
         self._flights: dict[Ticket, _Flight] = {}
-        self._reserved: Counter[_Pot] = Counter()
+        self._reserved: Counter[_Budget] = Counter()
         self._answers: list[tuple[Ticket, str | None]] = []
         self._unwritten = False
         self._sync_due: float | None = None
@@ -76,7 +76,7 @@ class Admission:
     def ask(self, ticket: Ticket) -> None:
         """The answer comes in a later step."""
         self.asked = True
-        self._waiting[ticket] = list(self._pots(ticket.call))
+        self._waiting[ticket] = list(self._budgets(ticket.call))
 
     def settle(self, ticket: Ticket, settlement: Settlement | None) -> None:
         self._waiting.pop(ticket, None)
@@ -100,28 +100,28 @@ class Admission:
             self._forecast_again(call, now)
 
     def warn(self, source: str, notice: Notice) -> None:
-        self._readers[source].announce([notice])
+        self._pollers[source].announce([notice])
 
     def budget(self, call: Call) -> dict[str, Any]:
         """How each rule that would judge this call stands."""
         rules, now = {}, self._context.runtime.now()
-        for pot in self._pots(call):
-            meter = self._meter(pot)
-            limit, value = meter.limit(pot.group, now), meter.spent(pot.group, now)
-            remaining = 0 if self.shut or self._holding([pot]) else max(0, limit - value)
-            figures = {"limit": limit, "value": value, "reserved": self._reserved[pot], "remaining": remaining}
+        for budget in self._budgets(call):
+            meter = self._meter(budget)
+            limit, value = meter.limit(budget.group, now), meter.spent(budget.group, now)
+            remaining = 0 if self.shut or self._holding([budget]) else max(0, limit - value)
+            figures = {"limit": limit, "value": value, "reserved": self._reserved[budget], "remaining": remaining}
             measure = meter.rule.measure
-            rules[pot.rule] = {"measure": measure} | {name: as_number(measure, n) for name, n in figures.items()}
+            rules[budget.rule] = {"measure": measure} | {name: as_number(measure, n) for name, n in figures.items()}
         return {"rules": rules}
 
     def decide(self) -> None:
-        queued: set[_Pot] = set()
-        for ticket, pots in list(self._waiting.items()):
-            if refusal := self.shut or self._holding(pots):
+        queued: set[_Budget] = set()
+        for ticket, budgets in list(self._waiting.items()):
+            if refusal := self.shut or self._holding(budgets):
                 self._answer(ticket, refusal)
             # Nobody overtakes, or small calls would keep a large one waiting for ever.
-            elif not queued.isdisjoint(pots) or not self._try(ticket, pots):
-                queued.update(pots)
+            elif not queued.isdisjoint(budgets) or not self._try(ticket, budgets):
+                queued.update(budgets)
 
     def answer(self) -> None:
         """Write this step's reservations in one transaction, and only then let their calls go."""
@@ -133,20 +133,20 @@ class Admission:
             for ticket, refusal in answers:
                 ticket.answer(refusal)
 
-    def _try(self, ticket: Ticket, pots: list[_Pot]) -> bool:
+    def _try(self, ticket: Ticket, budgets: list[_Budget]) -> bool:
         """Admit the call or refuse it. False if it has to wait for others to settle."""
         call, now, history = ticket.call, self._context.runtime.now(), self._history(ticket.call)
         forecast = self._costs.forecast(call, history, now)
         reserve = {"spend": forecast.ceiling.usd, "tokens": forecast.ceiling.tokens}
         refusals, crowded = [], False
-        for pot in pots:
-            if (meter := self._meter(pot)).rule.measure == "repeats" and not pot.turn:
+        for budget in budgets:
+            if (meter := self._meter(budget)).rule.measure == "repeats" and not budget.turn:
                 continue
-            measure, limit = meter.rule.measure, meter.limit(pot.group, now)
+            measure, limit = meter.rule.measure, meter.limit(budget.group, now)
             spent = (
-                meter.repeats(pot.group, pot.turn, now)
+                meter.repeats(budget.group, budget.turn, now)
                 if isinstance(meter, RepeatMeter)
-                else meter.spent(pot.group, now)
+                else meter.spent(budget.group, now)
             )
             need = forecast.reservation(measure, limit)
             if need > limit and not spent:
@@ -155,13 +155,13 @@ class Admission:
             reserve[measure] = min(need, reserve.get(measure, need))
             if spent + need > limit or spent >= limit:
                 period = meter.rule.per.start(now) if meter.rule.per else None
-                refusals.append(self._judge.refuse(meter, Verdict(pot.group, spent, limit, period), need))
-            crowded |= spent + self._reserved[pot] + need > limit
+                refusals.append(self._judge.refuse(meter, Verdict(budget.group, spent, limit, period), need))
+            crowded |= spent + self._reserved[budget] + need > limit
         if not self._context.config.dry_run and (refusals or crowded):
             if refusals:
                 self._answer(ticket, refusals[0])
             return bool(refusals)
-        flight = _Flight(secrets.token_hex(8), forecast.ceiling, pots)
+        flight = _Flight(secrets.token_hex(8), forecast.ceiling, budgets)
         kept = [now, reserve["spend"], reserve["tokens"], dict(call.labels)]
         self._file(call.source, Reading(memo={_IN_FLIGHT + flight.id: kept}))
         self._flights[ticket] = flight
@@ -179,27 +179,28 @@ class Admission:
                     self._reserved.update(self._claims(raised))
                     self._reserved -= self._claims(flight)
 
-    def _claims(self, flight: _Flight) -> Counter[_Pot]:
-        return Counter({pot: flight.ceiling.amount(self._meter(pot).rule.measure) for pot in flight.pots})
+    def _claims(self, flight: _Flight) -> Counter[_Budget]:
+        return Counter({budget: flight.ceiling.amount(self._meter(budget).rule.measure) for budget in flight.budgets})
 
     def _answer(self, ticket: Ticket, refusal: str | None) -> None:
         del self._waiting[ticket]
         self._answers.append((ticket, refusal))
 
-    def _pots(self, call: Call) -> Iterator[_Pot]:
-        for meter, group in self._context.books.routes(call.source, call.labels):
-            yield _Pot(meter.rule.name, group, call.turn if isinstance(meter, RepeatMeter) else "")
+    def _budgets(self, call: Call) -> Iterator[_Budget]:
+        for meter, group in self._context.totals.routes(call.source, call.labels):
+            yield _Budget(meter.rule.name, group, call.turn if isinstance(meter, RepeatMeter) else "")
 
-    def _meter(self, pot: _Pot) -> ChargeMeter:
-        meter = self._context.books.meters[pot.rule]
+    def _meter(self, budget: _Budget) -> ChargeMeter:
+        meter = self._context.totals.meters[budget.rule]
         assert isinstance(meter, ChargeMeter)
         return meter
 
-    def _holding(self, pots: list[_Pot]) -> str | None:
+    def _holding(self, budgets: list[_Budget]) -> str | None:
         """The headline of an incident that holds a stop. Until it is resumed, not even a small call passes."""
         for incident in () if self._context.config.dry_run else self._context.state.incidents:
             if incident.holds_something and any(
-                pot.rule == incident.rule and (pot.group == incident.group or incident.cause == "blind") for pot in pots
+                budget.rule == incident.rule and (budget.group == incident.group or incident.cause == "blind")
+                for budget in budgets
             ):
                 return incident.headline
         return None
@@ -222,7 +223,7 @@ class Admission:
 
     def _file(self, source: str, reading: Reading) -> None:
         self._unwritten = True
-        self._readers[source].take(reading, self._context.runtime.now())
+        self._pollers[source].take(reading, self._context.runtime.now())
 
     def _write(self) -> None:
         store, now = self._context.store, self._context.runtime.monotonic()
@@ -231,7 +232,7 @@ class Admission:
             self._unwritten, self._sync_due = False, self._sync_due or now + _SYNC_EVERY
         if self._sync_due and now >= self._sync_due:
             self._sync_due = None
-            store.save(sights=True)
+            store.save(health=True)
 
 
 def _being_stopped(incident: Incident, now: float) -> bool:

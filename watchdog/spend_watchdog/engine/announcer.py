@@ -30,7 +30,7 @@ class Announcer:
         for incident in context.state.incidents:
             if incident.stopped_at is None and not _stopping(incident):
                 incident.stopped_at = context.runtime.now()
-                context.books.watch_for_leak(incident)
+                context.totals.watch_for_leak(incident)
         self._announce_trips()
         self._follow_up()
         for incident in context.state.incidents:
@@ -88,7 +88,7 @@ class Announcer:
 
     def _announce_leak(self, incident: Incident) -> None:
         context = self._context
-        rule, leak = context.config.rules.get(incident.rule), context.books.leak(incident)
+        rule, leak = context.config.rules.get(incident.rule), context.totals.leak(incident)
         if rule is None or not leak or leak * 10 < rule.limit * max(1, 2 * incident.leak_told):
             return
         # Counted in tenths of the limit: 1, 2, 4, 8, ...
@@ -148,7 +148,7 @@ class Announcer:
         rule = context.config.rules.get(incident.rule)
         if rule is None or incident.cause == "blind":
             return None
-        return messages.top(rule, context.books.shares(incident), context.names())
+        return messages.top(rule, context.totals.shares(incident), context.names())
 
 
 def _stopping(incident: Incident) -> bool:

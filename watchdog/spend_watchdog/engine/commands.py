@@ -39,19 +39,19 @@ def resume(context: Context, request: ResumeRequest) -> Resumed:
         rule, allow = config.rules.get(incident.rule), allowances[incident.id]
         line = f"{incident.rule} resumed{messages.for_group(incident.each, incident.group, context.names())}"
         line += f" by {safe(request.by, 40)}" if request.by else ""
-        marks = context.state.marks_of(incident.rule)
+        memory = context.state.memory_of(incident.rule)
         if rule and incident.cause == "blind":
             # No line is drawn: the day's spend did not cause this stop, and still counts towards its limit.
-            sights = context.store.sights
-            marks.blind_excused = [s for s in rule.sources if s not in sights or sights[s].state != "ok"]
-            line += f"; it does not stop again for {listed(marks.blind_excused)}" if marks.blind_excused else ""
+            all_health = context.store.health
+            memory.blind_excused = [s for s in rule.sources if s not in all_health or all_health[s].state != "ok"]
+            line += f"; it does not stop again for {listed(memory.blind_excused)}" if memory.blind_excused else ""
         elif incident.cause == "limit":  # Also for a rule that has left the config: it may come back.
-            marks.resumes[incident.group] = Resume(now, context.store.ledger.serial, allow, incident.each)
-            marks.warned.pop(incident.group, None)
+            memory.resumes[incident.group] = Resume(now, context.store.ledger.serial, allow, incident.each)
+            memory.warned.pop(incident.group, None)
             if rule and rule.each == incident.each:
-                context.books.meters[rule.name].clear(incident.group)
+                context.totals.meters[rule.name].clear(incident.group)
             elif rule:  # Its `each` has been edited since the trip, so this spend is in other groups now.
-                context.books.rebuild(now)
+                context.totals.rebuild(now)
             if allow and rule and rule.per:
                 line += f", with {quantity(rule.measure, allow)} allowed for the rest of the {rule.per.unit}"
         context.close(incident, line)

@@ -9,9 +9,9 @@ from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import KEY_IDS
 from spend_watchdog.core.state import Incident, State
 from spend_watchdog.engine.outbox import Outbox
-from spend_watchdog.engine.rule_totals import Books
+from spend_watchdog.engine.rule_totals import RuleTotals
 from spend_watchdog.engine.runtime import Runtime
-from spend_watchdog.store.journal import Line
+from spend_watchdog.store.journal import JournalLine
 from spend_watchdog.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ class Context:
     config: Config
     store: Store
     runtime: Runtime
-    books: Books
+    totals: RuleTotals
     outbox: Outbox
 
     @property
@@ -30,12 +30,12 @@ class Context:
         return self.store.state
 
     def journal(self, incident: int, event: str, detail: str, target: str | None = None) -> None:
-        self.store.history.note(Line(self.runtime.now(), incident, target, event, detail))
+        self.store.journal.note(JournalLine(self.runtime.now(), incident, target, event, detail))
         log.info("incident %d: %s%s: %s", incident, f"{target} " if target else "", event, detail)
 
     def names(self) -> Mapping[str, str]:
         """Label values, such as key ids, to what their owner calls them."""
-        return ChainMap(*(sight.names for sight in self.store.sights.values()))
+        return ChainMap(*(health.names for health in self.store.health.values()))
 
     def key_ids(self) -> dict[str, Mapping[str, str]]:
         """By source: the key names that the config uses, each to the id that it is bound to."""
@@ -47,6 +47,6 @@ class Context:
 
     def close(self, incident: Incident, why: str) -> None:
         self.state.incidents.remove(incident)
-        self.books.forget_leak(incident)
-        self.store.history.close(incident, self.runtime.now())
+        self.totals.forget_leak(incident)
+        self.store.journal.close(incident, self.runtime.now())
         self.journal(incident.id, "closed", why)

@@ -12,7 +12,7 @@ _NEAR_MISS = 0.85  # How alike two values must be for one to pass as a slip for 
 
 
 def warnings(context: Context) -> Iterator[str]:
-    for meter in context.books.meters.values():
+    for meter in context.totals.meters.values():
         yield from (f"rule {meter.rule.name}: {text}" for text in _unmatched(context, meter.rule))
         yield from (f"rule {meter.rule.name} {text}" for text in _uncovered(context, meter.rule))
 
@@ -38,20 +38,20 @@ def _unmatched(context: Context, rule: Rule) -> Iterator[str]:
 def _uncovered(context: Context, rule: Rule) -> Iterator[str]:
     window_began = rule.reaches_back_to(context.runtime.now() + rule.lag)
     for name in rule.sources:
-        sight = context.store.sights.get(name)
-        if sight and sight.last_read is None and sight.error:
+        health = context.store.health.get(name)
+        if health and health.last_read is None and health.error:
             yield f"does not count source {name}, which has never been read"
         if context.config.sources[name].has_history or rule.within == WHOLE_RUN:
             continue
-        if sight and sight.first_read and sight.first_read - window_began > HOUR:
+        if health and health.first_read and health.first_read - window_began > HOUR:
             yield (
                 f"covers only part of its window: source {name} has no history, so what was spent there "
-                f"before {iso(sight.first_read)} is not counted"
+                f"before {iso(health.first_read)} is not counted"
             )
 
 
 def _values(context: Context, rule: Rule, label: str) -> frozenset[str]:
-    return frozenset().union(*(context.books.label_values[source, label] for source in rule.sources))
+    return frozenset().union(*(context.totals.label_values[source, label] for source in rule.sources))
 
 
 @lru_cache(maxsize=256)

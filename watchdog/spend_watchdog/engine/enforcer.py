@@ -10,11 +10,11 @@ from threading import Event
 
 from spend_watchdog.core import stops
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import Found, Outcome, Sweep, Target, Thing
+from spend_watchdog.core.ports import Found, Outcome, Resource, Sweep, Target
 from spend_watchdog.core.state import Incident, Stop
 from spend_watchdog.core.text import listed, safe
 from spend_watchdog.engine.context import Context
-from spend_watchdog.engine.undo import Holds
+from spend_watchdog.engine.undo import Undo
 
 _RETRY_AFTER = 5
 
@@ -38,7 +38,7 @@ class Enforcer:
         self._context = context
         config = context.config
         self.targets: dict[str, Target] = {name: target.build(config) for name, target in config.targets.items()}
-        self.holds = Holds(context, self.targets)
+        self.holds = Undo(context, self.targets)
         self._lanes: dict[_Key, _Lane] = {}
 
     @property
@@ -107,13 +107,13 @@ class Enforcer:
             pursued=frozenset(id for stop in own for id in stop.pursued),
         )
 
-        def pursue(things: list[Thing]) -> None:
+        def pursue(resources: list[Resource]) -> None:
             for stop in own:
-                stop.pursued = [thing.id for thing in things]
+                stop.pursued = [resource.id for resource in resources]
 
         def work() -> tuple[Found, Outcome]:
             found = target.find(sweep)
-            running = [thing for thing in found.things if thing.running]
+            running = [resource for resource in found.resources if resource.running]
             if context.config.dry_run or sweep.cancelled.is_set():
                 return found, Outcome()
             if running or sweep.pursued:
@@ -133,7 +133,7 @@ class Enforcer:
         lane.cancel = None
         found, outcome = (Found(problems=[str(result)]), Outcome()) if isinstance(result, Failure) else result
         self.holds.drop(outcome.untouched)
-        self.holds.claim(found.things, [incident for incident in lane.incidents if not incident.dry_run])
+        self.holds.claim(found.resources, [incident for incident in lane.incidents if not incident.dry_run])
         for incident in lane.incidents:
             self._record(lane, incident, found, outcome)
         if found.problems or outcome.survivors:
@@ -143,7 +143,7 @@ class Enforcer:
         context, target, stop = self._context, self.targets[lane.target], incident.stops[lane.target]
         first, problems, summary = stop.state == "stopping", stop.problems, stop.summary
         if (name := found.names.get(incident.group)) and (rule := context.config.rules.get(incident.rule)):
-            context.store.sights[rule.sources[0]].names[incident.group] = safe(name, 60)
+            context.store.health[rule.sources[0]].names[incident.group] = safe(name, 60)
         if context.config.dry_run:
             stops.rehearsed(stop, target, found)
         else:

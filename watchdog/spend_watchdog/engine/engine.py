@@ -9,12 +9,12 @@ from spend_watchdog.engine.announcer import Announcer
 from spend_watchdog.engine.commands import Resumed, ResumeRequest, resume
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.enforcer import Enforcer
-from spend_watchdog.engine.housekeeping import Upkeep
+from spend_watchdog.engine.housekeeping import Housekeeping
 from spend_watchdog.engine.judge import Judge
 from spend_watchdog.engine.outbox import Outbox
-from spend_watchdog.engine.polling import Reader
+from spend_watchdog.engine.polling import Poller
 from spend_watchdog.engine.pricing import reprice
-from spend_watchdog.engine.rule_totals import Books
+from spend_watchdog.engine.rule_totals import RuleTotals
 from spend_watchdog.engine.runtime import Runtime
 from spend_watchdog.store.store import Store
 
@@ -22,36 +22,36 @@ from spend_watchdog.store.store import Store
 class Engine:
     def __init__(self, config: Config, store: Store, runtime: Runtime) -> None:
         try:
-            books = Books(config, store, runtime.now())
+            totals = RuleTotals(config, store, runtime.now())
         except sqlite3.Error as error:
             store.recover(error)
-            books = Books(config, store, runtime.now())
-        self.context = context = Context(config, store, runtime, books, Outbox(config, store.state, runtime))
-        self.readers = {name: Reader(name, settings, context) for name, settings in config.sources.items()}
-        self.judge = Judge(context, self.readers)
-        self.admission = Admission(context, self.readers, self.judge)
+            totals = RuleTotals(config, store, runtime.now())
+        self.context = context = Context(config, store, runtime, totals, Outbox(config, store.state, runtime))
+        self.pollers = {name: Poller(name, settings, context) for name, settings in config.sources.items()}
+        self.judge = Judge(context, self.pollers)
+        self.admission = Admission(context, self.pollers, self.judge)
         self.enforcer = Enforcer(context)
         self._announcer = Announcer(context)
-        self._upkeep = Upkeep(context)
+        self._housekeeping = Housekeeping(context)
         self.shielded(lambda: reprice(context))
 
     def start(self) -> None:
         self.judge.reconcile()
         self.admission.start()
-        for reader in self.readers.values():
-            reader.start()
+        for poller in self.pollers.values():
+            poller.start()
 
     def step(self) -> None:
         """One pass of the loop. Stops start before anything is written, and alerts leave only after."""
-        self._upkeep.follow_clock()
-        for reader in self.readers.values():
-            reader.age()
+        self._housekeeping.follow_clock()
+        for poller in self.pollers.values():
+            poller.age()
         self.judge.step()
         self.admission.decide()
         self.enforcer.sweep()
         self.admission.answer()
         self._announcer.step()
-        self._upkeep.save()
+        self._housekeeping.save()
         self.enforcer.release()
         self.context.outbox.step()
 
@@ -63,8 +63,8 @@ class Engine:
         return resumed
 
     def close(self) -> None:
-        for reader in self.readers.values():
-            reader.source.close()
+        for poller in self.pollers.values():
+            poller.source.close()
         self.shielded(self.admission.close)
 
     def shielded(self, call: Callable[[], None]) -> None:
@@ -72,4 +72,4 @@ class Engine:
         try:
             call()
         except sqlite3.Error as error:
-            self._upkeep.recover(error)
+            self._housekeeping.recover(error)

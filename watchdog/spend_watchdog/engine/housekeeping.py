@@ -4,7 +4,7 @@ import logging
 import sqlite3
 from dataclasses import replace
 
-from spend_watchdog.core.state import Sight
+from spend_watchdog.core.state import SourceHealth
 from spend_watchdog.core.units import HOUR, MINUTE
 from spend_watchdog.engine import renames
 from spend_watchdog.engine.context import Context
@@ -13,22 +13,22 @@ from spend_watchdog.store import database, folder, rollup
 
 log = logging.getLogger(__name__)
 
-_SAVE_SIGHTS_EVERY = 30
+_SAVE_HEALTH_EVERY = 30
 _CLOCK_STEP = MINUTE
 
 
-class Upkeep:
+class Housekeeping:
     def __init__(self, context: Context) -> None:
         self._context = context
         runtime = context.runtime
         self._offset = runtime.now() - runtime.monotonic()
-        self._sights_due = 0.0
+        self._health_due = 0.0
         self._tidy_due = runtime.monotonic() + MINUTE
         self._told_trouble = self._told_loss = False
         context.store.ledger.tidied = context.store.ledger.tidied or runtime.now()
         if renames.follow(context.config, context.store) | self._mend_resumes():
             try:
-                context.books.rebuild(runtime.now())
+                context.totals.rebuild(runtime.now())
             except sqlite3.Error as error:
                 self.recover(error)
 
@@ -38,7 +38,7 @@ class Upkeep:
         if offset < self._offset - _CLOCK_STEP:
             # Meters have forgotten windows that are now current again.
             self._mend_resumes()
-            context.books.rebuild(context.runtime.now())
+            context.totals.rebuild(context.runtime.now())
         self._offset = offset
 
     def save(self) -> None:
@@ -55,10 +55,10 @@ class Upkeep:
             context.outbox.post(context.outbox.alert("warning", store.set_aside, details))
             store.set_aside = None
         self._told_loss = True
-        sights = now >= self._sights_due
-        if sights:
-            self._sights_due = now + _SAVE_SIGHTS_EVERY
-        store.save(sights=sights)
+        all_health = now >= self._health_due
+        if all_health:
+            self._health_due = now + _SAVE_HEALTH_EVERY
+        store.save(health=all_health)
         trouble, store.untold_trouble = store.untold_trouble, None
         if trouble and not self._told_trouble:
             details = "The watch goes on from memory, but a restart would lose what is not saved."
@@ -80,16 +80,16 @@ class Upkeep:
             return
         self._context.store.recover(error)
         self._mend_resumes()
-        self._context.books.rebuild(self._context.runtime.now())
+        self._context.totals.rebuild(self._context.runtime.now())
 
     def _mend_resumes(self) -> bool:
         """A resume from the future, or from a ledger that is gone, would hide new spend. True if there was one."""
         mended = False
         now, serial = self._context.runtime.now(), self._context.store.ledger.serial
-        for marks in self._context.state.marks.values():
-            for group, resume in marks.resumes.items():
-                marks.resumes[group] = replace(resume, at=min(resume.at, now), serial=min(resume.serial, serial))
-                mended |= marks.resumes[group] != resume
+        for memory in self._context.state.marks.values():
+            for group, resume in memory.resumes.items():
+                memory.resumes[group] = replace(resume, at=min(resume.at, now), serial=min(resume.serial, serial))
+                mended |= memory.resumes[group] != resume
         return mended
 
     def _tidy(self) -> bool:
@@ -98,13 +98,13 @@ class Upkeep:
         now = context.runtime.now()
         # Dropping cannot be undone, so it believes a clock that has leapt ahead only at the second time of asking.
         sure = min(now, store.ledger.tidied or now)
-        needed = (context.books.needed_since(source, sure) for source in context.config.sources)
+        needed = (context.totals.needed_since(source, sure) for source in context.config.sources)
         quarters = min(sure - rollup.KEEP_QUARTERS, *needed)
-        cuts = [resume.at for marks in state.marks.values() for resume in marks.resumes.values()]
+        cuts = [resume.at for memory in state.marks.values() for resume in memory.resumes.values()]
         for key, known in state.known["sources"].items():
-            settings, sight = context.config.sources.get(known.name), store.sights.get(known.name, Sight())
+            settings, health = context.config.sources.get(known.name), store.health.get(known.name, SourceHealth())
             # A source that was down reads its last hours again when it is back, so those stay as they are.
-            settled = min(now, sight.last_read or 0) - settings.lag if settings else now
+            settled = min(now, health.last_read or 0) - settings.lag if settings else now
             single = settled - rollup.KEEP_SINGLE
             if rollup.roll_up(store.db, store.ledger, key, single, min(single, quarters), cuts):
                 return True
@@ -113,10 +113,10 @@ class Upkeep:
         if store.dir and store.writable:
             folder.lay_reserves(store.dir)
         state.notices = {key: notice for key, notice in state.notices.items() if now - notice[0] < NOTICE_KEPT}
-        for marks in state.marks.values():
-            for group in [group for group, resume in marks.resumes.items() if resume.at < quarters]:
-                del marks.resumes[group]
-            for trips in (marks.tripped, marks.rehearsed):
+        for memory in state.marks.values():
+            for group in [group for group, resume in memory.resumes.items() if resume.at < quarters]:
+                del memory.resumes[group]
+            for trips in (memory.tripped, memory.rehearsed):
                 for group in [group for group, periods in trips.items() if periods[-1] < quarters]:
                     del trips[group]
         return False

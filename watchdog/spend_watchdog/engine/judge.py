@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 from spend_watchdog.core.meters import ChargeMeter, Meter
 from spend_watchdog.core.rules import EVERYTHING, Rule, Verdict
-from spend_watchdog.core.state import Cause, Incident, Marks, Stop
+from spend_watchdog.core.state import Cause, Incident, RuleMemory, Stop
 from spend_watchdog.core.units import MINUTE, quantity
 from spend_watchdog.engine import messages
 from spend_watchdog.engine.context import Context
-from spend_watchdog.engine.polling import Reader
+from spend_watchdog.engine.polling import Poller
 
 # A value that hovers around a warning level is one episode, until it falls this far below.
 _EPISODE_ENDS_AT = 0.8
@@ -18,9 +18,9 @@ _ROOM_FOR = MINUTE
 
 
 class Judge:
-    def __init__(self, context: Context, readers: Mapping[str, Reader]) -> None:
+    def __init__(self, context: Context, pollers: Mapping[str, Poller]) -> None:
         self._context = context
-        self._readers = readers
+        self._pollers = pollers
         self._full_at: dict[int, float] = {}  # By incident: when its refused call last did not fit.
         # How long a used-up budget waits to trip. Only for rules that read gateways alone, which refuse meanwhile.
         self.leeway: float = 0
@@ -35,20 +35,20 @@ class Judge:
                 context.close(incident, "the mode is now enforce")
             elif not context.state.needs_resume(incident) and (rule is None or tuple(incident.stops) != rule.stop):
                 context.close(incident, "its rule has changed")
-                context.state.marks_of(incident.rule).tripped.pop(incident.group, None)
+                context.state.memory_of(incident.rule).tripped.pop(incident.group, None)
             elif rule:
                 incident.stops = {name: incident.stops.get(name, Stop()) for name in rule.stop}
 
     def step(self) -> None:
         now = self._context.runtime.now()
-        for meter in self._context.books.meters.values():
+        for meter in self._context.totals.meters.values():
             rule, verdicts = meter.rule, meter.verdicts(now)
             self._close_those_over(rule, verdicts, now)
             for verdict in verdicts:
                 if verdict.crossed and self.is_due(rule, verdict) and not self._has_leeway(rule):
                     self.trip(meter, verdict)
             self._warn(rule, verdicts)
-            blind = rule.stop_when_blind and [s for s in self.blind_sources(rule) if self._readers[s].failing]
+            blind = rule.stop_when_blind and [s for s in self.blind_sources(rule) if self._pollers[s].failing]
             if blind and not self._open(rule, "blind"):
                 self.begin(rule, EVERYTHING, "blind", f"{rule.name} tripped: {', '.join(blind)} cannot be read")
 
@@ -58,15 +58,15 @@ class Judge:
             return False
         if not verdict.late:
             return True
-        marks = self._context.state.marks_of(rule.name)
-        earlier = [*marks.tripped.get(verdict.group, ()), *self._trips(marks).get(verdict.group, ())]
+        memory = self._context.state.memory_of(rule.name)
+        earlier = [*memory.tripped.get(verdict.group, ()), *self._trips(memory).get(verdict.group, ())]
         return verdict.period not in earlier
 
     def trip(self, meter: Meter, verdict: Verdict, remark: str = "") -> None:
         context, rule = self._context, meter.rule
         now = context.runtime.now()
         if verdict.period is not None:
-            trips = self._trips(context.state.marks_of(rule.name))
+            trips = self._trips(context.state.memory_of(rule.name))
             recent = [period for period in trips.get(verdict.group, ()) if period >= rule.reaches_back_to(now)]
             trips[verdict.group] = sorted({*recent, verdict.period})
         figures = messages.standing(rule, verdict) + (" (partly estimated)" if meter.is_estimate(now) else "")
@@ -92,8 +92,8 @@ class Judge:
 
     def blind_sources(self, rule: Rule) -> list[str]:
         """Those that `when_blind` applies to."""
-        sights, excused = self._context.store.sights, self._context.state.marks_of(rule.name).blind_excused
-        return [s for s in rule.sources if s in sights and sights[s].state == "blind" and s not in excused]
+        all_health, excused = self._context.store.health, self._context.state.memory_of(rule.name).blind_excused
+        return [s for s in rule.sources if s in all_health and all_health[s].state == "blind" and s not in excused]
 
     def _has_leeway(self, rule: Rule) -> bool:
         if not self.leeway or rule.measure == "repeats":  # That one refuses no other turn until it trips.
@@ -101,8 +101,8 @@ class Judge:
         now = self._context.runtime.monotonic()
         return now < self._used_up_at.setdefault(rule.name, now) + self.leeway
 
-    def _trips(self, marks: Marks) -> dict[str, list[float]]:
-        return marks.rehearsed if self._context.config.dry_run else marks.tripped
+    def _trips(self, memory: RuleMemory) -> dict[str, list[float]]:
+        return memory.rehearsed if self._context.config.dry_run else memory.tripped
 
     def _open(self, rule: Rule, cause: Cause, group: str = EVERYTHING) -> Incident | None:
         incidents = self._context.state.incidents
@@ -149,7 +149,7 @@ class Judge:
             return bool(self.blind_sources(rule))
         if self._still_refusing(rule, incident):
             return True
-        if rule.measure == "rate" and not all(self._readers[source].has_read for source in rule.sources):
+        if rule.measure == "rate" and not all(self._pollers[source].has_read for source in rule.sources):
             return True  # What runs now is not known yet.
         # An ended period keeps open only the incident that it opened after its end.
         opened_late = rule.per is not None and incident.period != rule.per.start(incident.opened)
@@ -160,7 +160,7 @@ class Judge:
 
     def _still_refusing(self, rule: Rule, incident: Incident) -> bool:
         """A refusal leaves the total just under the limit, which is no reason to clear it."""
-        meter, now = self._context.books.meters[rule.name], self._context.runtime.now()
+        meter, now = self._context.totals.meters[rule.name], self._context.runtime.now()
         if incident.refusal is None or not isinstance(meter, ChargeMeter):
             return False
         at, need = incident.refusal
@@ -175,7 +175,7 @@ class Judge:
         if not rule.warn_at:
             return
         context = self._context
-        warned = context.state.marks_of(rule.name).warned
+        warned = context.state.memory_of(rule.name).warned
         current = {verdict.group: verdict for verdict in verdicts if not verdict.late}
         for group, (period, _) in list(warned.items()):
             verdict = current.get(group)

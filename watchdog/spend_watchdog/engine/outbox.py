@@ -1,4 +1,4 @@
-"""Alerts arrive at least once: a letter is stored first, and leaves the outbox only after it was accepted."""
+"""Alerts arrive at least once: a delivery is stored first, and leaves the outbox only after it was accepted."""
 
 import logging
 import socket
@@ -11,7 +11,7 @@ from spend_watchdog.config.settings import Config
 from spend_watchdog.core.alerts import LEVELS, Alert, Level
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Channel, Undelivered
-from spend_watchdog.core.state import Letter, State
+from spend_watchdog.core.state import Delivery, State
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration, iso
 from spend_watchdog.engine import caps
@@ -27,7 +27,7 @@ _CHECK_FOR = 15 * MINUTE  # Some carriers never confirm a delivery.
 _MOST_WAITING = 100  # For each channel.
 _LATE = 5 * MINUTE
 
-Line = tuple[str, str]  # A channel and one of its recipients.
+Route = tuple[str, str]  # A channel and one of its recipients.
 
 
 class Outbox:
@@ -37,11 +37,11 @@ class Outbox:
         self._runtime = runtime
         self.host = safe(socket.gethostname(), 60)
         self.channels: dict[str, Channel] = {name: alert.build(config) for name, alert in config.alerts.items()}
-        self._busy: set[Line] = set()
+        self._busy: set[Route] = set()
         self._checking: set[int] = set()
-        self._failures: Counter[Line] = Counter()
-        self._not_before: dict[Line, float] = {}
-        self._told: dict[Line, set[str]] = {}  # The channels that have been told that a line is failing.
+        self._failures: Counter[Route] = Counter()
+        self._not_before: dict[Route, float] = {}
+        self._told: dict[Route, set[str]] = {}  # The channels that have been told that a route is failing.
 
     def alert(self, level: Level, headline: str, *details: str) -> Alert:
         return Alert(level, self.host, (headline,), details, details, dry_run=self._config.dry_run)
@@ -59,179 +59,187 @@ class Outbox:
             return
         for recipient in settings.recipients():
             state.last_letter += 1
-            letter = Letter(state.last_letter, channel, recipient, alert, self._runtime.now())
-            letter.about_channel = about_channel
-            state.outbox.append(letter)
-        waiting = [letter for letter in state.outbox if letter.channel == channel]
-        for letter in sorted(waiting, key=lambda letter: LEVELS.index(letter.alert.level))[:-_MOST_WAITING]:
-            state.outbox.remove(letter)
+            delivery = Delivery(state.last_letter, channel, recipient, alert, self._runtime.now())
+            delivery.about_channel = about_channel
+            state.outbox.append(delivery)
+        waiting = [delivery for delivery in state.outbox if delivery.channel == channel]
+        for delivery in sorted(waiting, key=lambda delivery: LEVELS.index(delivery.alert.level))[:-_MOST_WAITING]:
+            state.outbox.remove(delivery)
 
     def silence(self) -> int:
         """Drop the calls that are yet to be made, and forget failures that are over. Counts the phones."""
         state = self._state
-        waiting = [letter for letter in state.outbox if self._repeat_after(letter) and not letter.receipt]
-        for letter in waiting:
-            self._remove(letter)
-        for channel in state.channel_errors.keys() - {letter.channel for letter in state.outbox if not letter.receipt}:
+        waiting = [delivery for delivery in state.outbox if self._repeat_after(delivery) and not delivery.receipt]
+        for delivery in waiting:
+            self._remove(delivery)
+        for channel in state.channel_errors.keys() - {
+            delivery.channel for delivery in state.outbox if not delivery.receipt
+        }:
             del state.channel_errors[channel]
-        return len({letter.recipient for letter in waiting})
+        return len({delivery.recipient for delivery in waiting})
 
     def step(self) -> None:
-        """Start the most urgent letter of each line that is free. Call it after the state is saved."""
+        """Start the most urgent delivery of each route that is free. Call it after the state is saved."""
         now, open_ids = self._runtime.monotonic(), {incident.id for incident in self._state.incidents}
-        for letter in sorted(self._state.outbox, key=lambda letter: (letter.alert.level != "critical", letter.ring)):
-            line, settings = (letter.channel, letter.recipient), self._config.alerts.get(letter.channel)
-            if settings is None or letter.recipient not in settings.recipients():
-                self._readdress(letter)
-            elif letter.receipt:
-                self._check(letter, letter.receipt)
-            elif letter.ring > 1 and open_ids.isdisjoint(letter.alert.incidents):
-                self._remove(letter)
-            elif line not in self._busy and now >= self._not_before.get(line, now) and self._is_due(letter):
-                self._send(letter)
+        for delivery in sorted(
+            self._state.outbox, key=lambda delivery: (delivery.alert.level != "critical", delivery.ring)
+        ):
+            route, settings = (delivery.channel, delivery.recipient), self._config.alerts.get(delivery.channel)
+            if settings is None or delivery.recipient not in settings.recipients():
+                self._readdress(delivery)
+            elif delivery.receipt:
+                self._check(delivery, delivery.receipt)
+            elif delivery.ring > 1 and open_ids.isdisjoint(delivery.alert.incidents):
+                self._remove(delivery)
+            elif route not in self._busy and now >= self._not_before.get(route, now) and self._is_due(delivery):
+                self._send(delivery)
 
-    def _repeat_after(self, letter: Letter) -> float | None:
-        settings = self._config.alerts.get(letter.channel)
+    def _repeat_after(self, delivery: Delivery) -> float | None:
+        settings = self._config.alerts.get(delivery.channel)
         return settings.repeat_after() if settings else None
 
-    def _is_due(self, letter: Letter) -> bool:
-        return letter.ring == 1 or self._waited(letter) >= (self._repeat_after(letter) or 0)
+    def _is_due(self, delivery: Delivery) -> bool:
+        return delivery.ring == 1 or self._waited(delivery) >= (self._repeat_after(delivery) or 0)
 
-    def _send(self, letter: Letter) -> None:
-        settings, channel = self._config.alerts[letter.channel], self.channels[letter.channel]
-        if settings.paid and (why := caps.refusal(self._state, settings.type, letter, self._runtime.now())):
-            self._remove(letter)
-            self._lost(letter, why, tell=why not in self._state.channel_errors.get(letter.channel, ""))
+    def _send(self, delivery: Delivery) -> None:
+        settings, channel = self._config.alerts[delivery.channel], self.channels[delivery.channel]
+        if settings.paid and (why := caps.refusal(self._state, settings.type, delivery, self._runtime.now())):
+            self._remove(delivery)
+            self._lost(delivery, why, tell=why not in self._state.channel_errors.get(delivery.channel, ""))
             return
-        self._busy.add((letter.channel, letter.recipient))
-        work = partial(channel.send, self._dated(letter), letter.recipient)
-        self._runtime.start(f"alert {letter.channel}", work, partial(self._sent, letter), channel.deadline)
+        self._busy.add((delivery.channel, delivery.recipient))
+        work = partial(channel.send, self._dated(delivery), delivery.recipient)
+        self._runtime.start(f"alert {delivery.channel}", work, partial(self._sent, delivery), channel.deadline)
 
-    def _dated(self, letter: Letter) -> Alert:
-        if letter.ring > 1 or self._runtime.now() - letter.posted < _LATE:
-            return letter.alert
-        late, alert = f"Delayed: this is from {iso(letter.posted)}.", letter.alert
+    def _dated(self, delivery: Delivery) -> Alert:
+        if delivery.ring > 1 or self._runtime.now() - delivery.posted < _LATE:
+            return delivery.alert
+        late, alert = f"Delayed: this is from {iso(delivery.posted)}.", delivery.alert
         return replace(alert, details=(*alert.details, late), brief=(*alert.brief, late))
 
-    def _readdress(self, letter: Letter) -> None:
+    def _readdress(self, delivery: Delivery) -> None:
         """Its channel or its recipient has left the config. A repeat beats a miss."""
-        self._remove(letter)
-        if letter.receipt is None and letter.ring == 1 and letter.alert.level == "critical":
-            for name in [letter.channel] if letter.channel in self.channels else self.channels:
+        self._remove(delivery)
+        if delivery.receipt is None and delivery.ring == 1 and delivery.alert.level == "critical":
+            for name in [delivery.channel] if delivery.channel in self.channels else self.channels:
                 others = (other for other in self._state.outbox if other.channel == name)
                 wanted = self._config.alerts[name].recipients()
-                if not any(other.alert == letter.alert and other.recipient in wanted for other in others):
-                    self.queue(letter.alert, name)
+                if not any(other.alert == delivery.alert and other.recipient in wanted for other in others):
+                    self.queue(delivery.alert, name)
 
-    def _sent(self, letter: Letter, result: str | Failure | None) -> None:
-        line, now = (letter.channel, letter.recipient), self._runtime.now()
-        self._busy.discard(line)
-        if isinstance(result, Failure) and not result.permanent and now - letter.posted < _GIVE_UP_AFTER:
-            self._retry(letter, result)
+    def _sent(self, delivery: Delivery, result: str | Failure | None) -> None:
+        route, now = (delivery.channel, delivery.recipient), self._runtime.now()
+        self._busy.discard(route)
+        if isinstance(result, Failure) and not result.permanent and now - delivery.posted < _GIVE_UP_AFTER:
+            self._retry(delivery, result)
             return
-        del self._failures[line]
-        self._told.pop(line, None)
+        del self._failures[route]
+        self._told.pop(route, None)
         if isinstance(result, Failure):
-            self._remove(letter)
-            self._lost(letter, str(result))
+            self._remove(delivery)
+            self._lost(delivery, str(result))
             return
-        if (settings := self._config.alerts[letter.channel]).paid:
-            caps.note(self._state, settings.type, letter, now)
-        self._ring_again(letter)
+        if (settings := self._config.alerts[delivery.channel]).paid:
+            caps.note(self._state, settings.type, delivery, now)
+        self._ring_again(delivery)
         if result:
-            letter.receipt, letter.accepted = result, now
+            delivery.receipt, delivery.accepted = result, now
         else:
-            self._delivered(letter)
+            self._delivered(delivery)
 
-    def _retry(self, letter: Letter, failure: Failure) -> None:
-        line = letter.channel, letter.recipient
-        self._failures[line] += 1
-        pause = min(2 ** min(self._failures[line] - 1, 10), _LONGEST_PAUSE)
-        self._not_before[line] = self._runtime.monotonic() + max(pause, min(failure.retry_after, HOUR))
-        headline = f"alert {letter.channel} is failing and will be retried: {self._note_error(letter, str(failure))}"
+    def _retry(self, delivery: Delivery, failure: Failure) -> None:
+        route = delivery.channel, delivery.recipient
+        self._failures[route] += 1
+        pause = min(2 ** min(self._failures[route] - 1, 10), _LONGEST_PAUSE)
+        self._not_before[route] = self._runtime.monotonic() + max(pause, min(failure.retry_after, HOUR))
+        headline = (
+            f"alert {delivery.channel} is failing and will be retried: {self._note_error(delivery, str(failure))}"
+        )
         log.error("%s", headline)
-        if self._failures[line] >= _REPORT_AFTER:
+        if self._failures[route] >= _REPORT_AFTER:
             # Not those that are down too: by the time that they are back, this may be stale.
-            told = self._told.setdefault(line, set())
+            told = self._told.setdefault(route, set())
             working = self.channels.keys() - {channel for channel, _ in self._failures} - told
-            self._tell_others(letter, "warning", headline, working)
+            self._tell_others(delivery, "warning", headline, working)
             told |= working
 
-    def _ring_again(self, letter: Letter) -> None:
+    def _ring_again(self, delivery: Delivery) -> None:
         """One series for each phone: news takes over from the repeats of what came before it."""
-        state, alert = self._state, letter.alert
-        silenced = letter not in state.outbox
-        if silenced or not (self._repeat_after(letter) and alert.level == "critical" and alert.incidents):
+        state, alert = self._state, delivery.alert
+        silenced = delivery not in state.outbox
+        if silenced or not (self._repeat_after(delivery) and alert.level == "critical" and alert.incidents):
             return
         for other in list(state.outbox):
-            same_phone = (other.channel, other.recipient) == (letter.channel, letter.recipient)
-            if same_phone and other.id != letter.id and other.ring > 1 and not other.receipt:
+            same_phone = (other.channel, other.recipient) == (delivery.channel, delivery.recipient)
+            if same_phone and other.id != delivery.id and other.ring > 1 and not other.receipt:
                 alert = replace(alert, incidents=tuple({*alert.incidents, *other.alert.incidents}))
                 self._remove(other)
-        if letter.ring < _RINGS:
+        if delivery.ring < _RINGS:
             state.last_letter += 1
-            again = Letter(state.last_letter, letter.channel, letter.recipient, alert, self._runtime.now())
-            again.ring, again.about_channel = letter.ring + 1, True
+            again = Delivery(state.last_letter, delivery.channel, delivery.recipient, alert, self._runtime.now())
+            again.ring, again.about_channel = delivery.ring + 1, True
             state.outbox.append(again)
 
-    def _check(self, letter: Letter, receipt: str) -> None:
-        if letter.id not in self._checking:
-            self._checking.add(letter.id)
-            channel = self.channels[letter.channel]
-            delay = min(max(1, self._waited(letter) / 2), MINUTE)
-            work, done = partial(channel.arrived, receipt), partial(self._checked, letter)
-            self._runtime.start(f"receipt {letter.channel}", work, done, channel.deadline, delay)
+    def _check(self, delivery: Delivery, receipt: str) -> None:
+        if delivery.id not in self._checking:
+            self._checking.add(delivery.id)
+            channel = self.channels[delivery.channel]
+            delay = min(max(1, self._waited(delivery) / 2), MINUTE)
+            work, done = partial(channel.arrived, receipt), partial(self._checked, delivery)
+            self._runtime.start(f"receipt {delivery.channel}", work, done, channel.deadline, delay)
 
-    def _checked(self, letter: Letter, result: bool | Failure) -> None:
-        self._checking.discard(letter.id)
+    def _checked(self, delivery: Delivery, result: bool | Failure) -> None:
+        self._checking.discard(delivery.id)
         if result is True:
-            self._delivered(letter)
+            self._delivered(delivery)
         elif isinstance(result, Undelivered):
-            self._remove(letter)
+            self._remove(delivery)
             if result.permanent:
-                self._lost(letter, str(result))
+                self._lost(delivery, str(result))
             else:  # The channel works, and nobody picked up.
-                headline = f"alert {letter.channel} to {letter.recipient}: {result}"
+                headline = f"alert {delivery.channel} to {delivery.recipient}: {result}"
                 log.warning("%s", headline)
-                self._tell_others(letter, "warning", headline, self.channels)
-        elif self._waited(letter) > _CHECK_FOR:
-            self._remove(letter)
+                self._tell_others(delivery, "warning", headline, self.channels)
+        elif self._waited(delivery) > _CHECK_FOR:
+            self._remove(delivery)
             why = f"sent, but not confirmed within {duration(_CHECK_FOR)}" + (f" ({result})" if result else "")
-            log.warning("alert %s: %s", letter.channel, why)
-            if letter.alert.level == "critical":
+            log.warning("alert %s: %s", delivery.channel, why)
+            if delivery.alert.level == "critical":
                 self._tell_others(
-                    letter, "warning", f"alert {letter.channel} may not have arrived: {why}", self.channels
+                    delivery, "warning", f"alert {delivery.channel} may not have arrived: {why}", self.channels
                 )
 
-    def _waited(self, letter: Letter) -> float:
-        return abs(self._runtime.now() - (letter.accepted or letter.posted))
+    def _waited(self, delivery: Delivery) -> float:
+        return abs(self._runtime.now() - (delivery.accepted or delivery.posted))
 
-    def _delivered(self, letter: Letter) -> None:
-        self._remove(letter)
+    def _delivered(self, delivery: Delivery) -> None:
+        self._remove(delivery)
         errors = self._state.channel_errors
-        if errors.get(letter.channel, "").startswith(_addressed(letter, "")):  # Another number may still be failing.
-            errors.pop(letter.channel, None)
+        if errors.get(delivery.channel, "").startswith(
+            _addressed(delivery, "")
+        ):  # Another number may still be failing.
+            errors.pop(delivery.channel, None)
 
-    def _note_error(self, letter: Letter, why: str) -> str:
-        why = self._state.channel_errors[letter.channel] = _addressed(letter, why)
+    def _note_error(self, delivery: Delivery, why: str) -> str:
+        why = self._state.channel_errors[delivery.channel] = _addressed(delivery, why)
         return why
 
-    def _lost(self, letter: Letter, why: str, *, tell: bool = True) -> None:
-        headline = f"alert {letter.channel} did not arrive: {self._note_error(letter, why)}"
+    def _lost(self, delivery: Delivery, why: str, *, tell: bool = True) -> None:
+        headline = f"alert {delivery.channel} did not arrive: {self._note_error(delivery, why)}"
         log.error("%s", headline)
         if tell:
-            level: Level = "critical" if letter.alert.level == "critical" else "warning"
-            self._tell_others(letter, level, headline, self.channels)
+            level: Level = "critical" if delivery.alert.level == "critical" else "warning"
+            self._tell_others(delivery, level, headline, self.channels)
 
-    def _tell_others(self, letter: Letter, level: Level, headline: str, channels: Iterable[str]) -> None:
-        if not letter.about_channel:
-            alert = self.alert(level, headline, f"It said: {letter.alert.headlines[0]}")
-            for name in sorted({*channels} - {letter.channel}):
+    def _tell_others(self, delivery: Delivery, level: Level, headline: str, channels: Iterable[str]) -> None:
+        if not delivery.about_channel:
+            alert = self.alert(level, headline, f"It said: {delivery.alert.headlines[0]}")
+            for name in sorted({*channels} - {delivery.channel}):
                 self.queue(alert, name, about_channel=True)
 
-    def _remove(self, letter: Letter) -> None:
-        self._state.outbox[:] = [other for other in self._state.outbox if other.id != letter.id]
+    def _remove(self, delivery: Delivery) -> None:
+        self._state.outbox[:] = [other for other in self._state.outbox if other.id != delivery.id]
 
 
-def _addressed(letter: Letter, why: str) -> str:
-    return f"to {letter.recipient}: {why}" if letter.recipient else why
+def _addressed(delivery: Delivery, why: str) -> str:
+    return f"to {delivery.recipient}: {why}" if delivery.recipient else why

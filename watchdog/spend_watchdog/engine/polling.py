@@ -7,7 +7,7 @@ from spend_watchdog.config.settings import SourceSettings
 from spend_watchdog.core.charges import Charge
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Notice, Poll, Reading
-from spend_watchdog.core.state import Sight
+from spend_watchdog.core.state import SourceHealth
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration
 from spend_watchdog.engine.context import Context
@@ -21,7 +21,7 @@ _LONGEST_BACKOFF = 2 * MINUTE
 _LARGEST_AMOUNT = 10**15
 
 
-class Reader:
+class Poller:
     def __init__(self, name: str, settings: SourceSettings, context: Context) -> None:
         self.name = name
         self.settings = settings
@@ -36,11 +36,11 @@ class Reader:
         self.has_read = False  # This run has read the source to its end.
 
     @property
-    def sight(self) -> Sight:
-        sights = self._context.store.sights
-        if self.name not in sights:
-            sights[self.name] = Sight()
-        return sights[self.name]
+    def health(self) -> SourceHealth:
+        all_health = self._context.store.health
+        if self.name not in all_health:
+            all_health[self.name] = SourceHealth()
+        return all_health[self.name]
 
     @property
     def failing(self) -> bool:
@@ -51,73 +51,73 @@ class Reader:
     @property
     def _patience(self) -> float:
         """A source that is polled rarely may miss a few polls, but one that has never worked is news in minutes."""
-        if self.sight.last_read is None and not self.settings.blind_after:
+        if self.health.last_read is None and not self.settings.blind_after:
             return _FIRST_READ_WITHIN
         return self.settings.patience
 
     def start(self) -> None:
-        sight, every = self.sight, self.settings.every
+        health, every = self.health, self.settings.every
         wait = 0.0
-        if self.settings.paid and sight.last_attempt is not None:
-            wait = min(every, sight.last_attempt + every - self._context.runtime.now())
-        if wait <= 0 and sight.state == "ok":
-            sight.state = "starting"
+        if self.settings.paid and health.last_attempt is not None:
+            wait = min(every, health.last_attempt + every - self._context.runtime.now())
+        if wait <= 0 and health.state == "ok":
+            health.state = "starting"
         self._forget_fleet()
         self._poll(wait)
 
     def read_once(self) -> None:
         """For `check`: one poll, whose failure is blindness at once."""
         self._repeat, self.finished = False, False
-        self.sight.state = "starting"
+        self.health.state = "starting"
         self._forget_fleet()
         self._poll(0)
 
     def age(self) -> None:
         """Count the time without a good reading. Time asleep or shut down does not pass on this clock."""
-        now, sight = self._context.runtime.monotonic(), self.sight
-        sight.unseen += now - self._aged
+        now, health = self._context.runtime.monotonic(), self.health
+        health.unseen += now - self._aged
         self._aged = now
-        if sight.state != "blind" and sight.unseen >= self._patience and self.failing:
+        if health.state != "blind" and health.unseen >= self._patience and self.failing:
             self._go_blind()
 
     def take(self, reading: Reading, asked: float) -> None:
         """File a good reading that was asked for at `asked`."""
-        context, sight = self._context, self.sight
+        context, health = self._context, self.health
         self._file(reading, asked)
-        if sight.state == "blind":
+        if health.state == "blind":
             context.outbox.post(context.outbox.alert("info", f"source {self.name} reads again"), self._channels())
-        if sight.last_read is None:
-            sight.first_read = asked
+        if health.last_read is None:
+            health.first_read = asked
         self.has_read |= not reading.more
-        sight.state, sight.last_read, sight.unseen = "ok", context.runtime.now(), 0
+        health.state, health.last_read, health.unseen = "ok", context.runtime.now(), 0
         self._aged = context.runtime.monotonic()
-        for marks in context.state.marks.values():
-            if self.name in marks.blind_excused:
-                marks.blind_excused.remove(self.name)
+        for memory in context.state.marks.values():
+            if self.name in memory.blind_excused:
+                memory.blind_excused.remove(self.name)
         if not reading.more or reading.error:
             self._note_incomplete(reading.error and safe(reading.error))
         self.announce(reading.notices)
 
     def _forget_fleet(self) -> None:
         """What an earlier run saw running may be down by now, or left out by this config."""
-        self.sight.running = []
-        self._context.books.show_running(self.name)
+        self.health.running = []
+        self._context.totals.show_running(self.name)
 
     def _file(self, reading: Reading, asked: float) -> None:
-        sight = self.sight
+        health = self.health
         if reading.faults is not None:
-            known, sight.faults = sight.faults, [safe(fault) for fault in reading.faults]
-            self._warn([f"source {self.name}: {fault}" for fault in sight.faults if fault not in known])
+            known, health.faults = health.faults, [safe(fault) for fault in reading.faults]
+            self._warn([f"source {self.name}: {fault}" for fault in health.faults if fault not in known])
         if reading.running is not None:
-            sight.running, sight.running_seen = reading.running, asked
-        sight.names.update({safe(value, 200): safe(name, 60) for value, name in reading.names.items()})
-        self._context.books.record(self.name, reading, self._context.runtime.now())
+            health.running, health.running_seen = reading.running, asked
+        health.names.update({safe(value, 200): safe(name, 60) for value, name in reading.names.items()})
+        self._context.totals.record(self.name, reading, self._context.runtime.now())
 
     def _poll(self, delay: float, continued: bool = False) -> None:
         context, runtime = self._context, self._context.runtime
         ledger = context.store.ledger
         memo = ledger.memo(self.name)
-        since = context.books.needed_since(self.name, runtime.now() + max(0, delay))
+        since = context.totals.needed_since(self.name, runtime.now() + max(0, delay))
         asked = 0.0
 
         def read() -> Reading:
@@ -147,8 +147,8 @@ class Reader:
 
     def _note_attempt(self) -> None:
         """Saved before the request is made, or a crash loop would buy one at every start."""
-        self.sight.last_attempt = self._context.runtime.now()
-        self._context.store.save(sights=True)
+        self.health.last_attempt = self._context.runtime.now()
+        self._context.store.save(health=True)
 
     def _succeeded(self, reading: Reading, asked: float) -> None:
         self._failures = 0
@@ -168,11 +168,11 @@ class Reader:
             self._failed(Failure(reading.error or "its data cannot be read"), more=reading.more)
 
     def _failed(self, failure: Failure, *, more: bool = False) -> None:
-        sight, settings = self.sight, self.settings
-        if sight.error != str(failure) and self._repeat:
+        health, settings = self.health, self.settings
+        if health.error != str(failure) and self._repeat:
             log.warning("source %s: %s", self.name, failure)
-        sight.error = str(failure)
-        if sight.state != "blind" and (failure.permanent or not (self._repeat or more)):
+        health.error = str(failure)
+        if health.state != "blind" and (failure.permanent or not (self._repeat or more)):
             self._go_blind()
         self._failures += 1
         if more:
@@ -180,8 +180,8 @@ class Reader:
             return
         pause = settings.every
         if settings.paid and failure.unsent:
-            sight.last_attempt, pause = None, min(pause, MINUTE)
-            self._context.store.save(sights=True)
+            health.last_attempt, pause = None, min(pause, MINUTE)
+            self._context.store.save(health=True)
         elif not (settings.local or settings.paid):
             pause = max(pause, min(pause * 2 ** min(self._failures - 1, 3), _LONGEST_BACKOFF))
         self._again(max(pause, min(failure.retry_after, HOUR)))
@@ -193,18 +193,18 @@ class Reader:
             self.finished = True
 
     def _go_blind(self) -> None:
-        sight, outbox = self.sight, self._context.outbox
-        sight.state = "blind"
-        sight.error = sight.error or f"no good reading for {duration(sight.unseen)}"
+        health, outbox = self.health, self._context.outbox
+        health.state = "blind"
+        health.error = health.error or f"no good reading for {duration(health.unseen)}"
         rules = ", ".join(rule.name for rule in self._context.config.rules.values() if self.name in rule.sources)
         unguarded = [f"New spend there goes unseen by: {rules}."] if rules else []
         outbox.post(
-            outbox.alert("warning", f"source {self.name} is blind: {sight.error}", *unguarded), self._channels()
+            outbox.alert("warning", f"source {self.name} is blind: {health.error}", *unguarded), self._channels()
         )
-        self._context.store.save(sights=True)
+        self._context.store.save(health=True)
 
     def _note_incomplete(self, error: str | None) -> None:
-        self.sight.error = error
+        self.health.error = error
         now = self._context.runtime.monotonic()
         if error is None:
             self._incomplete_since = None

@@ -39,7 +39,7 @@ def reprice(context: Context) -> None:
                 ledger.reprice(source, entry, new)
                 changed += 1
     if changed:
-        context.books.rebuild(now)
+        context.totals.rebuild(now)
         log.debug("priced %s again", counted(changed, "estimate"))
     for key in list(context.state.notices):
         notice = key.partition("\n")[2]

@@ -12,7 +12,7 @@ from spend_watchdog.config.settings import Config, Part
 from spend_watchdog.config.values import Secret
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.rules import Rule
-from spend_watchdog.core.state import Known, State, Stop
+from spend_watchdog.core.state import ConfigIdentity, State, Stop
 from spend_watchdog.store.store import Store
 
 T = TypeVar("T")
@@ -40,11 +40,11 @@ def follow(config: Config, store: Store) -> bool:
 def _follow_sources(config: Config, store: Store) -> None:
     state = store.state
     moves = _match(state, "sources", {name: _part(part, state) for name, part in config.sources.items()}, _PARTS)
-    store.sights = {name: sight for name, sight in _moved(store.sights, moves).items() if name in config.sources}
+    store.health = {name: health for name, health in _moved(store.health, moves).items() if name in config.sources}
     notices = {key: key.split("\n", 1) for key in state.notices}
     state.notices = _moved(state.notices, {k: f"{moves[s]}\n{rest}" for k, (s, rest) in notices.items() if s in moves})
-    for marks in state.marks.values():
-        marks.blind_excused = [moves.get(name, name) for name in marks.blind_excused]
+    for memory in state.marks.values():
+        memory.blind_excused = [moves.get(name, name) for name in memory.blind_excused]
     for hold in state.holds.values():
         if lender := moves.get(hold.undo.get("source", "")):  # Its undo borrows that source's credentials.
             hold.undo["source"] = lender
@@ -62,27 +62,27 @@ def _follow_targets(config: Config, state: State) -> None:
         hold.target = moves.get(hold.target, hold.target)
 
 
-def _follow_alerts(config: Config, state: State, before: Mapping[str, Known]) -> None:
+def _follow_alerts(config: Config, state: State, before: Mapping[str, ConfigIdentity]) -> None:
     moves = _match(state, "alerts", {name: _part(part, state) for name, part in config.alerts.items()}, _PARTS)
     state.channel_errors = _moved(state.channel_errors, moves)
     for name in _changed(before, state.known["alerts"], "settings"):
         state.channel_errors.pop(name, None)  # The edit may be the cure.
-    for letter in state.outbox:
-        letter.channel = moves.get(letter.channel, letter.channel)
+    for delivery in state.outbox:
+        delivery.channel = moves.get(delivery.channel, delivery.channel)
 
 
-def _follow_rules(config: Config, state: State, before: Mapping[str, Known]) -> None:
+def _follow_rules(config: Config, state: State, before: Mapping[str, ConfigIdentity]) -> None:
     moves = _match(state, "rules", {name: _rule(rule, state) for name, rule in config.rules.items()}, _RULES)
     state.marks = _moved(state.marks, moves)
     for incident in state.incidents:
         if incident.rule in moves:  # It keeps a name, by which it can be resumed.
             incident.rule = moves[incident.rule] or f"{incident.rule}-old"
     for name in _changed(before, state.known["rules"], "measure"):
-        marks = state.marks_of(name)  # An allowance of tokens must not be read as one of micro-dollars.
-        marks.resumes = {group: replace(resume, allow=None) for group, resume in marks.resumes.items()}
+        memory = state.memory_of(name)  # An allowance of tokens must not be read as one of micro-dollars.
+        memory.resumes = {group: replace(resume, allow=None) for group, resume in memory.resumes.items()}
 
 
-def _changed(before: Mapping[str, Known], after: Mapping[str, Known], trait: str) -> list[str]:
+def _changed(before: Mapping[str, ConfigIdentity], after: Mapping[str, ConfigIdentity], trait: str) -> list[str]:
     return [after[key].name for key, old in before.items() if old.traits.get(trait) != after[key].traits.get(trait)]
 
 
@@ -106,7 +106,7 @@ def _match(state: State, section: str, entries: Mapping[str, Traits], ways: Sequ
         old.traits |= entries[new] if key in names else {}
     for name in [name for name in entries if name not in names.values()]:
         key = next(key for n in count() if (key := f"{name},{n}" if n else name) not in known)
-        known[key] = Known(name, entries[name])
+        known[key] = ConfigIdentity(name, entries[name])
     return moves
 
 

@@ -21,7 +21,7 @@ _MOST_VALUES = 1000  # Of one label, kept to suggest what a `where` may have mea
 _Routes = Callable[[str, Labels], list[tuple[ChargeMeter, str]]]
 
 
-class Books:
+class RuleTotals:
     def __init__(self, config: Config, store: Store, now: float) -> None:
         self._config = config
         self._store = store
@@ -38,7 +38,7 @@ class Books:
         """Count everything afresh from the ledger."""
         state = self._store.state
         self.meters = {
-            name: meter_for(self._widened(rule), state.marks_of(name).resumes)
+            name: meter_for(self._widened(rule), state.memory_of(name).resumes)
             for name, rule in self._config.rules.items()
         }
         self.routes = lru_cache(maxsize=4096)(self._find_routes)
@@ -135,12 +135,12 @@ class Books:
                 self._leaks[key] = since, total + sign * _spent_after(since, entry.charge, meter.rule)
 
     def show_running(self, source: str) -> None:
-        if sight := self._store.sights.get(source):
-            for gauge in sight.running:
+        if health := self._store.health.get(source):
+            for gauge in health.running:
                 self._note_values(source, gauge.labels)
             for meter in self.meters.values():
                 if isinstance(meter, RateMeter) and source in meter.rule.sources:
-                    meter.show(source, sight.running, sight.running_seen)
+                    meter.show(source, health.running, health.running_seen)
 
 
 def _spent_after(time: float, charge: Charge, rule: Rule) -> int:

@@ -101,14 +101,14 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
     faults = [f"could not restore {hold.label}: {hold.error}" for hold in state.owed() if hold.error]
     faults += [f"cannot write in {store.dir}: {store.trouble}"] if store.trouble else []
     faults += filter(None, [store.set_aside, store.state_lost])
-    faults += [f"source {name}: {fault}" for name, reader in engine.readers.items() for fault in reader.sight.faults]
+    faults += [f"source {name}: {fault}" for name, poller in engine.pollers.items() for fault in poller.health.faults]
     return Snapshot(
         running=running,
         dry_run=config.dry_run,
         sources={
-            name: SourceView(r.sight.state, r.sight.last_read, r.sight.error) for name, r in engine.readers.items()
+            name: SourceView(r.health.state, r.health.last_read, r.health.error) for name, r in engine.pollers.items()
         },
-        rules={name: _rule_view(engine, meter, now) for name, meter in context.books.meters.items()},
+        rules={name: _rule_view(engine, meter, now) for name, meter in context.totals.meters.items()},
         incidents=[
             IncidentView(
                 id=incident.id,
@@ -130,7 +130,10 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
         alerts={
             name: ChannelView(
                 state.channel_errors.get(name),
-                sum(letter.channel == name and letter.ring == 1 and not letter.receipt for letter in state.outbox),
+                sum(
+                    delivery.channel == name and delivery.ring == 1 and not delivery.receipt
+                    for delivery in state.outbox
+                ),
             )
             for name in config.alerts
         },
@@ -151,11 +154,11 @@ def _rule_view(engine: Engine, meter: Meter, now: float) -> RuleView:
     state: Literal["tripped", "blind", "warning", "ok"] = "ok"
     if incidents or due:
         state = "tripped"
-    elif any(engine.readers[source].sight.state == "blind" for source in rule.sources):
+    elif any(engine.pollers[source].health.state == "blind" for source in rule.sources):
         state = "blind"
     elif any(rule.warning_reached(verdict.value, verdict.limit) for verdict in shown):
         state = "warning"
     standing = messages.standing(rule, top) + messages.for_group(rule.each, top.group, context.names())
     standing += " (partly estimated)" * meter.is_estimate(now)
-    unread = tuple(source for source in rule.sources if engine.readers[source].sight.last_read is None)
+    unread = tuple(source for source in rule.sources if engine.pollers[source].health.last_read is None)
     return RuleView(state, rule.measure, top.value, top.limit, standing, top.group, unread)

@@ -7,7 +7,7 @@ from typing import Any
 from spend_watchdog.config.registry import KINDS, settings_class
 from spend_watchdog.config.settings import TargetSettings
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import Target, Thing
+from spend_watchdog.core.ports import Resource, Target
 from spend_watchdog.core.state import Hold, Incident
 from spend_watchdog.core.text import safe
 from spend_watchdog.engine.context import Context
@@ -16,7 +16,7 @@ _RETRY_AFTER = 30
 _AT_ONCE = 8
 
 
-class Holds:
+class Undo:
     def __init__(self, context: Context, targets: Mapping[str, Target]) -> None:
         self._context = context
         self._targets = targets
@@ -31,11 +31,11 @@ class Holds:
     def undoing(self, kind: str) -> bool:
         return any(hold.type == kind for hold in self._undoing.values())
 
-    def add(self, target: str, incidents: list[Incident], changes: Sequence[tuple[Thing, dict[str, Any]]]) -> None:
+    def add(self, target: str, incidents: list[Incident], changes: Sequence[tuple[Resource, dict[str, Any]]]) -> None:
         holds, kind = self._context.state.holds, self._context.config.targets[target].type
-        for thing, undo in changes:
-            holds.setdefault(thing.id, Hold(thing.id, safe(thing.label), target, kind, undo))
-        self.claim([thing for thing, _ in changes], incidents)
+        for resource, undo in changes:
+            holds.setdefault(resource.id, Hold(resource.id, safe(resource.label), target, kind, undo))
+        self.claim([resource for resource, _ in changes], incidents)
         self._context.store.save()
 
     def drop(self, ids: Sequence[str]) -> None:
@@ -43,10 +43,10 @@ class Holds:
         for id in ids:
             self._context.state.holds.pop(id, None)
 
-    def claim(self, things: Sequence[Thing], incidents: list[Incident]) -> None:
+    def claim(self, resources: Sequence[Resource], incidents: list[Incident]) -> None:
         """These incidents need these things down, whoever brought them down."""
-        for thing in things:
-            if hold := self._context.state.holds.get(thing.id):
+        for resource in resources:
+            if hold := self._context.state.holds.get(resource.id):
                 hold.incidents = sorted({*hold.incidents, *(incident.id for incident in incidents)})
 
     def release(self, busy: set[str]) -> None:

@@ -32,7 +32,7 @@ class Session:
         self._runtime = LiveRuntime()
         self._engine = Engine(config, Store(None, writable=True), self._runtime)
         self._state = self._engine.context.state
-        self._gateways = {n: r.source for n, r in self._engine.readers.items() if isinstance(r.source, Gateway)}
+        self._gateways = {n: r.source for n, r in self._engine.pollers.items() if isinstance(r.source, Gateway)}
         self._began = self._reaped = self._runtime.monotonic()
 
     def run(self, argv: Sequence[str]) -> int:
@@ -93,9 +93,9 @@ class Session:
     def _end_leftovers(self) -> None:
         """Nothing could hold them to the limits once the gateways are gone."""
         target, results = self._engine.enforcer.targets[TARGET], list[Outcome | Failure]()
-        if not (things := target.find(Sweep()).things):
+        if not (resources := target.find(Sweep()).resources):
             return
-        self._runtime.start("leftovers", lambda: target.stop(things, Sweep()), results.append, target.deadline)
+        self._runtime.start("leftovers", lambda: target.stop(resources, Sweep()), results.append, target.deadline)
         self._until(lambda: bool(results))
         outcome = Outcome(survivors=[str(results[0])]) if isinstance(results[0], Failure) else results[0]
         if outcome.stopped:
@@ -129,7 +129,7 @@ class Session:
         state, give_up = self._state, self._runtime.monotonic() + _WAIT_FOR_ALERTS
 
         def unsent() -> set[str]:
-            return {letter.channel for letter in state.outbox if letter.ring == 1 and not letter.receipt}
+            return {delivery.channel for delivery in state.outbox if delivery.ring == 1 and not delivery.receipt}
 
         def done() -> bool:
             sent = all(incident.announced for incident in state.incidents) and not unsent()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from spend_watchdog.core.ports import Notice
 from spend_watchdog.gateway import errors
-from spend_watchdog.gateway.calls import Call, Desk, Settlement, Ticket
+from spend_watchdog.gateway.calls import Admitter, Call, Settlement, Ticket
 from spend_watchdog.gateway.errors import Rejection
 
 T = TypeVar("T")
@@ -18,10 +18,10 @@ T = TypeVar("T")
 _LINGER = 0.005
 
 
-class Line:
-    def __init__(self, source: str, desk: Desk, post: Callable[[Callable[[], None]], None]) -> None:
+class Bridge:
+    def __init__(self, source: str, admitter: Admitter, post: Callable[[Callable[[], None]], None]) -> None:
         self.source = source
-        self._desk = desk
+        self._admitter = admitter
         self._post = post
         self._said: deque[Callable[[], None]] = deque()
         self._timer: asyncio.Handle | None = None
@@ -30,7 +30,7 @@ class Line:
         """Wait for the call's turn. The ticket must then be settled."""
         answer: asyncio.Future[str | None] = asyncio.Future()
         ticket = Ticket(call, partial(_resolve, answer))
-        self._ask(partial(self._desk.ask, ticket))
+        self._ask(partial(self._admitter.ask, ticket))
         try:
             refusal = await answer
         except asyncio.CancelledError:
@@ -42,19 +42,19 @@ class Line:
 
     async def budget(self, call: Call) -> dict[str, Any]:
         answer: asyncio.Future[dict[str, Any]] = asyncio.Future()
-        self._ask(lambda: _resolve(answer, self._desk.budget(call)))
+        self._ask(lambda: _resolve(answer, self._admitter.budget(call)))
         return await answer
 
     async def give_way(self) -> None:
         """Threads share one interpreter, so parsing a flood of requests would slow a stop down."""
-        while self._desk.stopping:
+        while self._admitter.stopping:
             await asyncio.sleep(0.02)
 
     def settle(self, ticket: Ticket, settlement: Settlement | None) -> None:
-        self._tell(partial(self._desk.settle, ticket, settlement))
+        self._tell(partial(self._admitter.settle, ticket, settlement))
 
     def warn(self, key: str, text: str) -> None:
-        self._tell(partial(self._desk.warn, self.source, Notice(key, text)))
+        self._tell(partial(self._admitter.warn, self.source, Notice(key, text)))
 
     def hear(self) -> None:
         """On the engine's loop: act on what has been said so far."""

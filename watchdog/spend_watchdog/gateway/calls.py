@@ -56,7 +56,7 @@ class Ticket:
     answer: Callable[[str | None], None]
 
 
-class Desk(Protocol):
+class Admitter(Protocol):
     """The engine, as a gateway sees it. Its methods run on the engine's loop."""
 
     stopping: bool  # A stop has just begun, and should have the processor to itself. Read from any thread.
@@ -75,5 +75,5 @@ class Gate(Source):
     """A source that is asked before each call."""
 
     @abstractmethod
-    def open(self, name: str, desk: Desk, post: Callable[[Callable[[], None]], None]) -> None:
+    def open(self, name: str, admitter: Admitter, post: Callable[[Callable[[], None]], None]) -> None:
         """Start taking calls. `post` runs something on the engine's loop."""

@@ -9,7 +9,7 @@ from aiohttp import web
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
 from spend_watchdog.gateway import errors, requests, routes
-from spend_watchdog.gateway.bridge import Line
+from spend_watchdog.gateway.bridge import Bridge
 from spend_watchdog.gateway.calls import Call, Settlement, Ticket
 from spend_watchdog.gateway.errors import Rejection
 from spend_watchdog.gateway.fingerprint import Turns
@@ -32,9 +32,9 @@ _USUAL_KEY_HEADERS = ("Authorization", "api-key", "x-api-key")
 
 
 class Proxy:
-    def __init__(self, settings: "GatewaySettings", line: Line, *, dry_run: bool) -> None:
+    def __init__(self, settings: "GatewaySettings", bridge: Bridge, *, dry_run: bool) -> None:
         self._settings = settings
-        self._line = line
+        self._bridge = bridge
         self._dry_run = dry_run
         self._provider = provider_at(settings.base_url)
         self._key_headers = _KEY_HEADERS.get(self._provider or settings.dialect, _USUAL_KEY_HEADERS)
@@ -60,7 +60,7 @@ class Proxy:
             await self._let_unmetered(request, f"a WebSocket to {request.path}")
             return await self.upstream.tunnel(request)
         body = await _body(request)
-        await self._line.give_way()
+        await self._bridge.give_way()
         if route:
             fields = requests.parsed(body)
             if not fields.get("background") or fields.get("stream"):
@@ -78,12 +78,12 @@ class Proxy:
         size, most = requests.size(body), self._settings.max_input_tokens
         if most and size > most:
             reason = f"prompt is too long: about {size:,} tokens, and max_input_tokens is {most:,}"
-            self._line.warn("max_input_tokens", f"{self._refused} a call whose context is over {most:,} tokens")
+            self._bridge.warn("max_input_tokens", f"{self._refused} a call whose context is over {most:,} tokens")
             if not self._dry_run:
                 raise Rejection(errors.TOO_LONG, reason)
         model, talks = fields.get("model"), route != routes.EMBEDDINGS
         return Call(
-            source=self._line.source,
+            source=self._bridge.source,
             model=safe(model, 200) if isinstance(model, str) else "",
             size=size,
             max_output=requests.max_output(fields) if talks else 0,
@@ -100,7 +100,7 @@ class Proxy:
     async def _meter(
         self, request: web.BaseRequest, route: Route, body: bytes, call: Call, *, stream: bool
     ) -> web.StreamResponse:
-        exchange = self._exchange(request, route, body, await self._line.admit(call))
+        exchange = self._exchange(request, route, body, await self._bridge.admit(call))
         if stream and not call.background:
             return await exchange  # A hang-up cancels this, which ends the generation too.
         task = asyncio.create_task(exchange)
@@ -131,30 +131,30 @@ class Proxy:
                 settlement = tap.finish(answered=relay.heard and not relay.broken)
                 self._turns.remember(tap.reply)
                 for notice in tap.notices:
-                    self._line.warn(notice.key, notice.text)
+                    self._bridge.warn(notice.key, notice.text)
             return relay.response
         except NeverSent:
             settlement = None
             raise
         finally:
-            self._line.settle(ticket, settlement)
+            self._bridge.settle(ticket, settlement)
 
     async def _let_unmetered(self, request: web.BaseRequest, what: str) -> None:
         """If it is allowed at all, it counts as a call that costs nothing, and a stop holds it too."""
         what = safe(what, 100)
         if self._settings.allow_unmetered:
-            self._line.warn("unmetered", f"{what} cannot be metered, so what it costs is not counted")
+            self._bridge.warn("unmetered", f"{what} cannot be metered, so what it costs is not counted")
         else:
-            self._line.warn("unmetered", f"{self._refused} {what}, which may cost money and cannot be metered")
+            self._bridge.warn("unmetered", f"{self._refused} {what}, which may cost money and cannot be metered")
             if not self._dry_run:
                 how = "set allow_unmetered: true, or give exec --allow-unmetered"
                 raise Rejection(errors.FORBIDDEN, f"{what} may cost money and cannot be metered. To allow it, {how}")
-        ticket = await self._line.admit(Call(self._line.source, max_output=0, key=self._key(request)))
-        self._line.settle(ticket, Settlement())
+        ticket = await self._bridge.admit(Call(self._bridge.source, max_output=0, key=self._key(request)))
+        self._bridge.settle(ticket, Settlement())
 
     async def _budget(self, request: web.BaseRequest) -> web.Response:
-        call = Call(self._line.source, model=safe(request.query.get("model", ""), 200), key=self._key(request))
-        return web.json_response(await self._line.budget(call))
+        call = Call(self._bridge.source, model=safe(request.query.get("model", ""), 200), key=self._key(request))
+        return web.json_response(await self._bridge.budget(call))
 
     def _key(self, request: web.BaseRequest) -> str:
         for name in self._key_headers:

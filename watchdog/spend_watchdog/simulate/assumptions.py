@@ -17,23 +17,23 @@ Effect = Literal["calls", "instances", "launches"]
 MODELS: tuple[Provider, ...] = tuple(provider for provider in PROVIDERS if provider != "ec2")
 
 
-class Sight(NamedTuple):
+class Visibility(NamedTuple):
     providers: tuple[Provider, ...]
     delay: float  # Typical, from spending to being reported.
 
 
 SOURCES = {
-    "openai": Sight(("openai",), 5 * MINUTE),
-    "anthropic": Sight(("anthropic",), 5 * MINUTE),
-    "openrouter": Sight(("openrouter",), MINUTE),
-    "litellm": Sight(("litellm",), 10),
-    "usage-log": Sight(MODELS, 0),
-    "claude-code": Sight(("anthropic",), 0),
-    "codex": Sight(("openai",), 0),
-    "aws-ec2": Sight(("ec2",), 0),
-    "aws-bedrock": Sight(("bedrock",), 5 * MINUTE),
-    "aws-cost-explorer": Sight(("bedrock", "ec2"), 12 * HOUR),
-    "gateway": Sight(("openai", "anthropic", "openrouter"), 0),  # Whichever it forwards to.
+    "openai": Visibility(("openai",), 5 * MINUTE),
+    "anthropic": Visibility(("anthropic",), 5 * MINUTE),
+    "openrouter": Visibility(("openrouter",), MINUTE),
+    "litellm": Visibility(("litellm",), 10),
+    "usage-log": Visibility(MODELS, 0),
+    "claude-code": Visibility(("anthropic",), 0),
+    "codex": Visibility(("openai",), 0),
+    "aws-ec2": Visibility(("ec2",), 0),
+    "aws-bedrock": Visibility(("bedrock",), 5 * MINUTE),
+    "aws-cost-explorer": Visibility(("bedrock", "ec2"), 12 * HOUR),
+    "gateway": Visibility(("openai", "anthropic", "openrouter"), 0),  # Whichever it forwards to.
 }
 
 _ALL_CALLS: dict[Provider, tuple[Effect, ...]] = dict.fromkeys(MODELS, ("calls",))
@@ -111,9 +111,9 @@ class Setup:
 
 def watched(config: Config) -> list[Provider]:
     """The providers at which some rule sees spend. A source that could be any model's names only the first."""
-    sights = [_providers(config.sources[name]) for rule in config.rules.values() for name in rule.sources]
-    models = [provider for provider in MODELS if (provider,) in sights] or [MODELS[0]] * (MODELS in sights)
-    return [*models, "ec2"] if any("ec2" in sight for sight in sights) else models
+    all_health = [_providers(config.sources[name]) for rule in config.rules.values() for name in rule.sources]
+    models = [provider for provider in MODELS if (provider,) in all_health] or [MODELS[0]] * (MODELS in all_health)
+    return [*models, "ec2"] if any("ec2" in sight for sight in all_health) else models
 
 
 def arrangements(config: Config, scenario: Scenario) -> Iterator[Setup]:

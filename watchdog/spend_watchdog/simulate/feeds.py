@@ -46,7 +46,7 @@ class Feed(ABC):
         return Charge(str(self._charges), START + start, START + end, round(after) - round(before), tokens, calls, tags)
 
     def _file(self, reading: Reading) -> None:
-        self._engine.readers[self.name].take(reading, START + self.polled)
+        self._engine.pollers[self.name].take(reading, START + self.polled)
 
 
 class Polled(Feed):

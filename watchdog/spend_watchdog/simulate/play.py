@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from spend_watchdog.config.settings import Config, ModelPrice, SourceSettings, TargetSettings
 from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.meters import ChargeMeter
-from spend_watchdog.core.ports import Found, Outcome, Poll, Reading, Source, Sweep, Target, Thing
+from spend_watchdog.core.ports import Found, Outcome, Poll, Reading, Resource, Source, Sweep, Target
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.state import Hold, Incident
 from spend_watchdog.core.units import DAY, HOUR, quantity
@@ -190,7 +190,7 @@ class _Run:
         incidents = [i for i in context.state.incidents if gateway.name in self.setup.rules[i.rule].sources]
         # The one whose refusal lasts longest: a held stop, then a period, then the latest to refuse.
         incident = max(incidents, key=lambda i: (i.holds_something, bool(i.refusal and i.period), i.refusal or (0, 0)))
-        meter = context.books.meters[incident.rule]
+        meter = context.totals.meters[incident.rule]
         assert isinstance(meter, ChargeMeter)
         rule, passed = meter.rule, meter.spent(incident.group, START + self.now)
         if rule.within and passed and not incident.holds_something:
@@ -214,7 +214,7 @@ class _Run:
             elif name in held:
                 moments += [feed.next_call] if isinstance(feed, Gateway) else []
             elif name not in self._tripped or self._has_effect(rule):
-                earliest = earliest_trip(context.books.meters[name], feed, self.spending.flows, self.setup, self.now)
+                earliest = earliest_trip(context.totals.meters[name], feed, self.spending.flows, self.setup, self.now)
                 moments += [feed.next_report(earliest)] if earliest < inf else []
         return min(moments, default=inf)
 
@@ -252,11 +252,11 @@ class _Switch(Target):
         self._name = name
 
     def find(self, sweep: Sweep) -> Found:
-        thing = Thing(self._name, self._name, running=self._name not in self._run.spending.blocks)
-        return Found([thing] if self._run.setup.brakes[self._name].effects else [])
+        resource = Resource(self._name, self._name, running=self._name not in self._run.spending.blocks)
+        return Found([resource] if self._run.setup.brakes[self._name].effects else [])
 
-    def stop(self, things: Sequence[Thing], sweep: Sweep) -> Outcome:
-        sweep.hold([(thing, {}) for thing in things])
+    def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
+        sweep.hold([(resource, {}) for resource in resources])
         incidents = self._run.engine.context.state.incidents
         self._run.stop(self._name, next(incident.rule for incident in incidents if self._name in incident.stops))
         return Outcome([self._name])

@@ -114,10 +114,10 @@ def _chart(result: Result, length: float) -> Iterator[str]:
     for row in reversed(range(_HEIGHT)):
         middle = top * (row + 0.5) / _HEIGHT
         small = "_" if row == 0 else ""
-        marks = "".join(
+        memory = "".join(
             "#" if lost > middle else small if small and lost else "." if unguarded > middle else " "
             for lost, unguarded in columns
         )
-        yield f"{dollars(top) * (row == _HEIGHT - 1):>{margin}} |{marks}".rstrip()
+        yield f"{dollars(top) * (row == _HEIGHT - 1):>{margin}} |{memory}".rstrip()
     legend = "_ and # lost   . unguarded"
     yield f"{'':{margin}} 0{legend:^{_WIDTH - len(duration(length))}}{duration(length)}"

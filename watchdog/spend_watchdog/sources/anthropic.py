@@ -9,7 +9,7 @@ from functools import partial
 from pydantic import BaseModel
 
 from spend_watchdog.clients.http import HttpFailure, every_page
-from spend_watchdog.clients.keys import Account, Key, Lender, Listing, Moment, segment
+from spend_watchdog.clients.keys import Key, KeyAccount, KeySource, Listing, Moment, segment
 from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.clients.usage.anthropic import read_row
 from spend_watchdog.config.settings import Config, SourceSettings
@@ -49,7 +49,7 @@ class _Page(BaseModel):
     last_id: str | None = None
 
 
-class Anthropic(Account):
+class Anthropic(KeyAccount):
     peer = "Anthropic"
     id_form = r"apikey_\S+"
     advice = "admin_key must be an organization's admin key, sk-ant-admin..."
@@ -83,7 +83,7 @@ _SHOW_SPEED = {"anthropic-beta": "fast-mode-2026-02-01"}
 _LONG_CONTEXT = 200_001
 
 
-class AnthropicSettings(SourceSettings, Lender):
+class AnthropicSettings(SourceSettings, KeySource):
     labels = ("key", "project", "model")
     measures = ("spend", "tokens")
     resolution = MINUTE

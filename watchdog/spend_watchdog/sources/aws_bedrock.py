@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
-from spend_watchdog.clients.aws.account import Account
+from spend_watchdog.clients.aws.account import AwsAccount
 from spend_watchdog.clients.aws.instances import batches
-from spend_watchdog.clients.aws.regions import Tour
+from spend_watchdog.clients.aws.regions import RegionScan
 from spend_watchdog.clients.aws.settings import RegionalSourceSettings
 from spend_watchdog.clients.aws.twins import counted_twice
 from spend_watchdog.clients.prices import Pricer
@@ -64,18 +64,18 @@ class BedrockSource(Source):
         self._settings = settings
         self._config = config
         self._pricer = Pricer(config)
-        self._tour: Tour[Reading] = Tour(settings.regions, settings.every)
+        self._scan: RegionScan[Reading] = RegionScan(settings.regions, settings.every)
         self._metrics: dict[str, int] = {}
 
     def read(self, poll: Poll) -> Reading:
-        tour = self._tour
-        parts = tour.visit(
+        scan = self._scan
+        parts = scan.visit(
             self._settings.account(),
             partial(self._read_region, poll),
             urgent=lambda region, part: bool(part.charges),
             continued=poll.continued,
         )
-        reading = Reading(more=bool(tour.pending), error="; ".join(tour.unread()) or None)
+        reading = Reading(more=bool(scan.pending), error="; ".join(scan.unread()) or None)
         for part in parts.values():
             reading.charges += part.charges
             reading.notices += part.notices
@@ -102,7 +102,7 @@ class BedrockSource(Source):
 class _Region:
     """One poll of one region."""
 
-    def __init__(self, account: Account, region: str, pricer: Pricer, poll: Poll) -> None:
+    def __init__(self, account: AwsAccount, region: str, pricer: Pricer, poll: Poll) -> None:
         self._account = account
         self._region = region
         self._pricer = pricer

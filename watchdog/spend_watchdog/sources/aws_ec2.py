@@ -14,7 +14,7 @@ from pydantic import Field
 
 from spend_watchdog.clients.aws.hourly import Hourly, Offer, PriceList, Quote, price_list
 from spend_watchdog.clients.aws.instances import Instance, instances
-from spend_watchdog.clients.aws.regions import Tour
+from spend_watchdog.clients.aws.regions import RegionScan
 from spend_watchdog.clients.aws.settings import RegionalSourceSettings, Tags, fitting, has_all, wildcard_cautions
 from spend_watchdog.clients.aws.twins import counted_twice
 from spend_watchdog.config.settings import Config, SourceSettings
@@ -210,18 +210,18 @@ class Ec2Source(Source):
         self._settings = settings
         self._config = config
         self._own_prices = settings.own_prices()
-        self._tour: Tour[list[Instance]] = Tour(settings.regions, settings.every)
+        self._scan: RegionScan[list[Instance]] = RegionScan(settings.regions, settings.every)
         self._listed: set[str] = set()  # Regions. The memo's fleet of any other may be from another config.
 
     def read(self, poll: Poll) -> Reading:
-        account, tour, now = self._settings.account(), self._tour, poll.now
+        account, scan, now = self._settings.account(), self._scan, poll.now
 
         def has_grown(region: str, listed: list[Instance]) -> bool:
             known = Fleet.recall(region, poll.memo).runs
             return any(instance.state == "running" and instance.id not in known for instance in listed)
 
-        answers = tour.visit(account, self._list, has_grown, continued=poll.continued)
-        fleets = {region: Fleet.recall(region, poll.memo) for region in tour.regions}
+        answers = scan.visit(account, self._list, has_grown, continued=poll.continued)
+        fleets = {region: Fleet.recall(region, poll.memo) for region in scan.regions}
         horizon = min(poll.since, now - _HISTORY)
         owing = {r: [i for i in listed if fleets[r].owes(i, now, horizon)] for r, listed in answers.items()}
 
@@ -232,15 +232,15 @@ class Ec2Source(Source):
         guesses: dict[str, Notice] = {}
         price = partial(self._price, prices, guesses)
 
-        reading = Reading(more=bool(tour.pending), error="; ".join(tour.unread()) or None)
+        reading = Reading(more=bool(scan.pending), error="; ".join(scan.unread()) or None)
         for region, fleet in fleets.items():
-            if fleet.runs and fleet.read and (region in owing or region in tour.failures):
+            if fleet.runs and fleet.read and (region in owing or region in scan.failures):
                 # All that is dated after the last reading was assumed, and is said again only if it still stands.
                 reading.covers.append(Cover(f"{region}/", fleet.read, now + 1))
             if region in owing:
                 reading.charges += fleet.update(owing[region], price, now, horizon)
                 reading.memo |= fleet.memo()
-            elif region in tour.failures:
+            elif region in scan.failures:
                 reading.charges += fleet.assumed(now)
         self._listed.update(answers)
         reading.running = [run.gauge(r) for r in fleets if r in self._listed for run in fleets[r].runs.values()]

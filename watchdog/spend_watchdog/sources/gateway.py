@@ -13,10 +13,10 @@ from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import Count, Duration, Flag, Interval, Unset, Url, choice, typed
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Poll, Reading, Source
-from spend_watchdog.gateway.calls import Desk, Gate
+from spend_watchdog.gateway.calls import Admitter, Gate
 
 if TYPE_CHECKING:
-    from spend_watchdog.gateway.bridge import Line
+    from spend_watchdog.gateway.bridge import Bridge
     from spend_watchdog.gateway.server import Server
 
 Api = Literal["openai", "anthropic"]
@@ -115,7 +115,7 @@ class Gateway(Gate):
         self._socket: socket.socket | None = None
         self._serve: Callable[[socket.socket], Server] | None = None
         self._server: Server | None = None
-        self._line: Line | None = None
+        self._bridge: Bridge | None = None
 
     def bind(self) -> socket.socket:
         """Take the port. Callers wait in its backlog until the gateway is open."""
@@ -128,13 +128,13 @@ class Gateway(Gate):
             raise Failure(f"cannot listen on {address}: {why}", permanent=True) from None
         return self._socket
 
-    def open(self, name: str, desk: Desk, post: Callable[[Callable[[], None]], None]) -> None:
-        from spend_watchdog.gateway.bridge import Line
+    def open(self, name: str, admitter: Admitter, post: Callable[[Callable[[], None]], None]) -> None:
+        from spend_watchdog.gateway.bridge import Bridge
         from spend_watchdog.gateway.proxy import Proxy
         from spend_watchdog.gateway.server import Server
 
-        self._line = Line(name, desk, post)
-        proxy = Proxy(self._settings, self._line, dry_run=self._dry_run)
+        self._bridge = Bridge(name, admitter, post)
+        proxy = Proxy(self._settings, self._bridge, dry_run=self._dry_run)
         self._serve = lambda listener: Server(listener, proxy)
         try:
             self._keep_serving()
@@ -155,8 +155,8 @@ class Gateway(Gate):
             if self._socket:
                 self._socket.close()
             self._serve = self._server = self._socket = None
-        if self._line:
-            self._line.hear()  # The calls that were cut off have settled.
+        if self._bridge:
+            self._bridge.hear()  # The calls that were cut off have settled.
 
     def _keep_serving(self) -> None:
         with self._lock:

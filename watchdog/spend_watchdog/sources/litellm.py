@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from spend_watchdog.clients.http import HttpFailure, every_page
-from spend_watchdog.clients.keys import Account, Dollars, Key, Listing, Moment, Tally, hashed
+from spend_watchdog.clients.keys import Dollars, Key, KeyAccount, KeyTotals, Listing, Moment, hashed
 from spend_watchdog.config.values import Url
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import DOLLAR
@@ -25,7 +25,7 @@ class _Key(BaseModel):
     def plain(self, id: str) -> Key:
         # It starts from zero at the upgrade that brings it, so a zero beside some spend says nothing.
         lifetime = self.total_spend if self.total_spend or not self.spend else None
-        tally = Tally(
+        tally = KeyTotals(
             lifetime=None if lifetime is None else round(lifetime * DOLLAR),
             period=round(self.spend * DOLLAR),
             period_ends=self.budget_reset_at.timestamp() if self.budget_reset_at else None,
@@ -56,7 +56,7 @@ class _UserInfo(BaseModel):
     user_info: _User | None = None
 
 
-class LiteLLM(Account):
+class LiteLLM(KeyAccount):
     peer = "LiteLLM"
     _proven_role: str | None = None
 

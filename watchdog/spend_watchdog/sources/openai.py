@@ -12,7 +12,7 @@ from typing import Annotated, Generic, NamedTuple, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field
 
 from spend_watchdog.clients.http import HttpFailure, every_page
-from spend_watchdog.clients.keys import Account, Key, Lender, Listing, gathered, segment
+from spend_watchdog.clients.keys import Key, KeyAccount, KeySource, Listing, gathered, segment
 from spend_watchdog.clients.prices import Cost, Pricer
 from spend_watchdog.clients.usage.fields import FREE, UNPRICED, Table, counts_in, tier
 from spend_watchdog.clients.usage.report import unpriced
@@ -73,7 +73,7 @@ class _DailyUsage(BaseModel):
     data: list[_Day]
 
 
-class OpenAI(Account):
+class OpenAI(KeyAccount):
     peer = "OpenAI"
     id_form = r"key_\S+"
     lists_all_that_spend = False  # Only a project's keys can be listed, and a person's own are in none.
@@ -325,7 +325,7 @@ _TROUBLE = "rare kinds"
 _RARE_EVERY = 5  # Polls, for a kind that has had no usage in the last hour.
 
 
-class OpenAISettings(SourceSettings, Lender):
+class OpenAISettings(SourceSettings, KeySource):
     labels = ("key", "project", "model")
     measures = ("spend", "tokens", "calls")
     resolution = MINUTE

@@ -5,7 +5,7 @@ from functools import cached_property
 from pydantic import BaseModel
 
 from spend_watchdog.clients.http import HttpFailure, every_page
-from spend_watchdog.clients.keys import Account, Dollars, Key, Listing, Moment, Tally, gathered, hashed, segment
+from spend_watchdog.clients.keys import Dollars, Key, KeyAccount, KeyTotals, Listing, Moment, gathered, hashed, segment
 from spend_watchdog.config.values import Url
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import DOLLAR
@@ -20,9 +20,9 @@ class _Counters(BaseModel):
     byok_usage: Dollars = 0  # Billed by the owner's own provider, and so no part of `usage`.
     created_at: Moment | None = None
 
-    def tally(self) -> Tally:
+    def tally(self) -> KeyTotals:
         created = self.created_at.timestamp() if self.created_at else None
-        return Tally(lifetime=round((self.usage + self.byok_usage) * DOLLAR), created=created)
+        return KeyTotals(lifetime=round((self.usage + self.byok_usage) * DOLLAR), created=created)
 
 
 class _Own(_Counters):
@@ -61,7 +61,7 @@ class _Workspaces(BaseModel):
     total_count: int = 0
 
 
-class OpenRouter(Account):
+class OpenRouter(KeyAccount):
     peer = "OpenRouter"
 
     def keys(self) -> Listing:

@@ -12,7 +12,7 @@ _INCIDENT = TypeAdapter(Incident)
 _MOST_UNSAVED = 10_000
 
 
-class Line(NamedTuple):
+class JournalLine(NamedTuple):
     time: float
     incident: int
     target: str | None
@@ -20,25 +20,25 @@ class Line(NamedTuple):
     detail: str
 
 
-class History:
+class Journal:
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
-        self._lines: deque[Line] = deque(maxlen=_MOST_UNSAVED)
+        self._lines: deque[JournalLine] = deque(maxlen=_MOST_UNSAVED)
         self._closed: deque[tuple[int, float, str]] = deque(maxlen=_MOST_UNSAVED)
 
     @property
     def has_unsaved(self) -> bool:
         return bool(self._lines or self._closed)
 
-    def note(self, line: Line) -> None:
+    def note(self, line: JournalLine) -> None:
         self._lines.append(line)
 
     def close(self, incident: Incident, now: float) -> None:
         self._closed.append((incident.id, now, _INCIDENT.dump_json(incident).decode()))
 
-    def journal(self, incident: int) -> list[Line]:
+    def lines(self, incident: int) -> list[JournalLine]:
         query = "SELECT time, incident, target, event, detail FROM journal WHERE incident = ? ORDER BY id"
-        return [Line(*row) for row in self.db.execute(query, (incident,))]
+        return [JournalLine(*row) for row in self.db.execute(query, (incident,))]
 
     def closed_since(self, since: float) -> list[tuple[Incident, float]]:
         rows = self.db.execute("SELECT body, closed FROM incidents WHERE closed >= ? ORDER BY id", (since,))

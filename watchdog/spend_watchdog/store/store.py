@@ -11,9 +11,9 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.state import Sight, State
+from spend_watchdog.core.state import SourceHealth, State
 from spend_watchdog.store import database, folder
-from spend_watchdog.store.journal import History
+from spend_watchdog.store.journal import Journal
 from spend_watchdog.store.ledger import Ledger
 
 # A copy of the working state outside the database, so that stops hold and can be undone without it.
@@ -21,13 +21,13 @@ MIRROR = "held.json"
 
 _ELBOW_ROOM = 256 * 1024
 _STATE = TypeAdapter(State)
-_SIGHTS = TypeAdapter(dict[str, Sight])
+_HEALTH = TypeAdapter(dict[str, SourceHealth])
 
 
 class Store:
     db: sqlite3.Connection
     ledger: Ledger
-    history: History
+    journal: Journal
 
     def __init__(self, state_dir: Path | None, *, writable: bool) -> None:
         """With no `state_dir`, it lives in memory. If not `writable`, changes are never saved."""
@@ -39,7 +39,7 @@ class Store:
         self.set_aside: str | None = None  # What became of a corrupt database, until someone announces it.
         self.state_lost: str | None = None  # Neither copy of the working state could be read.
         self.state = State()
-        self.sights: dict[str, Sight] = {}
+        self.health: dict[str, SourceHealth] = {}
         self._stranded = False  # The file is gone or the disk had no room to open it, and `db` is a copy in memory.
         mirrored = self._read_mirror()
         try:
@@ -62,18 +62,18 @@ class Store:
             self._in_database == self.state.revision and not self._stranded
         )
 
-    def save(self, *, sights: bool = False) -> None:
+    def save(self, *, health: bool = False) -> None:
         """Write what has changed. Sights change at every poll, so alone they are written only on request."""
         if not self.writable:
             return
         if _STATE.dump_json(self.state) != self._seen:
             self.state.revision += 1
             self._seen = _STATE.dump_json(self.state)
-        self.trouble = self._write(sights)
+        self.trouble = self._write(health)
         if self.trouble and self.dir and not self.damage:
             self.untold_trouble = self.trouble
             if folder.drop_ballast(self.dir):
-                self.trouble = self._write(sights)
+                self.trouble = self._write(health)
 
     def save_ledger_unsynced(self) -> None:
         """Without waiting for the disk, which is enough to outlive this process. Follow it with a `save` of sights."""
@@ -108,10 +108,10 @@ class Store:
             self.db.close()  # Only now: SQLite would fold its log into the damaged file, and delete the log.
         self._attach(self._connect() if self.writable else database.open_in_memory())
         self._in_database, self.damage = -1, None
-        self.sights.clear()
+        self.health.clear()
 
     def close(self) -> None:
-        self.save(sights=True)
+        self.save(health=True)
         self.db.close()
 
     def _connect(self) -> sqlite3.Connection:
@@ -154,18 +154,18 @@ class Store:
 
     def _move_to(self, db: sqlite3.Connection, *, stranded: bool) -> None:
         self.db.close()
-        self.db = self.ledger.db = self.history.db = db
+        self.db = self.ledger.db = self.journal.db = db
         self._stranded = stranded
 
     def _attach(self, db: sqlite3.Connection) -> None:
         self.db = db
         self.ledger = Ledger(db, lambda source: self.state.ledger_key(source))
-        self.history = History(db)
+        self.journal = Journal(db)
 
     def _read_documents(self) -> None:
         documents = dict(self.db.execute("SELECT name, body FROM documents"))
         self.state = _STATE.validate_json(documents.get("state", "{}"))
-        self.sights = _SIGHTS.validate_json(documents.get("sights", "{}"))
+        self.health = _HEALTH.validate_json(documents.get("sights", "{}"))
 
     def _read_mirror(self) -> State | None:
         if self.dir is None:
@@ -194,7 +194,7 @@ class Store:
         if kept.exists():
             self.state_lost += f". The record is kept as {kept}"
 
-    def _write(self, sights: bool) -> str | None:
+    def _write(self, health: bool) -> str | None:
         """The database first: a mirror that is ahead of it would be an incident without its charges."""
         trouble = None
         revision = self.state.revision
@@ -203,7 +203,7 @@ class Store:
                 # SQLite would go on writing to the deleted file without a word.
                 self._move_to(database.in_memory(self.db), stranded=True)
                 self._in_mirror = -1
-            if sights or self._in_database != revision or self.ledger.has_unsaved or self.history.has_unsaved:
+            if health or self._in_database != revision or self.ledger.has_unsaved or self.journal.has_unsaved:
                 self._write_database()
             if self._stranded:
                 self._return_to_disk()
@@ -221,13 +221,13 @@ class Store:
         return trouble
 
     def _write_database(self) -> None:
-        documents = {"sights": _SIGHTS.dump_json(self.sights).decode()}
+        documents = {"sights": _HEALTH.dump_json(self.health).decode()}
         if self._in_database != self.state.revision:
             documents["state"] = self._seen.decode()
         with database.transaction(self.db):
             self.ledger.write()
-            self.history.write()
+            self.journal.write()
             self.db.executemany("INSERT OR REPLACE INTO documents VALUES (?, ?)", documents.items())
         self.ledger.written()
-        self.history.written()
+        self.journal.written()
         self._in_database = self.state.revision

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 from pydantic import Field
 
 from spend_watchdog.clients.key_names import Binding, bears, bind, mentions
-from spend_watchdog.clients.keys import SECRET, Account, Borrower, Key, Lender, Listing, side_by_side
+from spend_watchdog.clients.keys import SECRET, Borrower, Key, KeyAccount, KeySource, Listing, side_by_side
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Text, Unquotable, Words, choice, suggestion, typed
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
+from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
 from spend_watchdog.core.rules import UNLABELLED
 from spend_watchdog.core.state import Hold
 from spend_watchdog.core.text import conceal
@@ -62,7 +62,7 @@ class ApiKeySettings(TargetSettings, Borrower):
 
     def mistakes(self, name: str, config: Config) -> Iterator[tuple[str, str]]:
         if source := config.sources.get(self.source):
-            if not isinstance(source, Lender):
+            if not isinstance(source, KeySource):
                 yield "source", f"a {source.type} source has no keys. Use openai, anthropic, openrouter or litellm"
         elif ("sources", self.source) not in config.broken:
             yield "source", f'no source is named "{self.source}". {suggestion(self.source, config.sources)}'
@@ -84,7 +84,7 @@ class ApiKeyTarget(Target):
         self._settings = settings
         self._deletes = settings.action == "delete"
         self.verbs = ("delete", "deleted") if self._deletes else ("disable", "disabled")
-        self._accounts = {name: s.account() for name, s in config.sources.items() if isinstance(s, Lender)}
+        self._accounts = {name: s.account() for name, s in config.sources.items() if isinstance(s, KeySource)}
         self._mentioned = mentions(config, settings.source)
         self._bound: Mapping[str, str] = {}  # As of the last `find`, which comes before `probe`.
         self._existed: set[str] = set()  # To tell a key that was deleted from an id that was mistyped.
@@ -128,24 +128,24 @@ class ApiKeyTarget(Target):
                 why = f"key {key.label} was spared: the watchdog itself uses it"
                 (found.problems if named else found.notes).append(why)
             elif named or not key.dead:
-                found.things.append(Thing(self._thing_id(key.id), key.label, not self._is_down(key), key))
+                found.resources.append(Resource(self._thing_id(key.id), key.label, not self._is_down(key), key))
         return found
 
-    def stop(self, things: Sequence[Thing], sweep: Sweep) -> Outcome:
+    def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
         outcome = Outcome()
-        for first in range(0, len(things), _BATCH):
+        for first in range(0, len(resources), _BATCH):
             if sweep.cancelled.is_set():
                 break
-            batch = self._afresh(things[first : first + _BATCH], outcome)
+            batch = self._afresh(resources[first : first + _BATCH], outcome)
             if batch and not self._deletes:
-                sweep.hold([(thing, self._undo_record(key)) for thing, key in batch])
+                sweep.hold([(resource, self._undo_record(key)) for resource, key in batch])
             results = side_by_side(partial(self._bring_down, sweep.cancelled), [key for _, key in batch])
-            for (thing, _), result in zip(batch, results, strict=True):
+            for (resource, _), result in zip(batch, results, strict=True):
                 if isinstance(result, Failure):
-                    outcome.survivors.append(f"{thing.label}: {result}")
+                    outcome.survivors.append(f"{resource.label}: {result}")
                 else:
-                    outcome.stopped.append(thing.label)
-                    outcome.notes += [f"{thing.label}: {result}"] if result else []
+                    outcome.stopped.append(resource.label)
+                    outcome.notes += [f"{resource.label}: {result}"] if result else []
         if self._deletes and outcome.stopped:
             outcome.hints.append("Deleted keys cannot be brought back. Create new ones.")
         return outcome
@@ -175,10 +175,10 @@ class ApiKeyTarget(Target):
         return [*findings, self._account.prove_power()]
 
     @cached_property
-    def _account(self) -> Account:
+    def _account(self) -> KeyAccount:
         return self._accounts[self._settings.source]
 
-    def _accounts_at(self, provider: str) -> dict[str, Account]:
+    def _accounts_at(self, provider: str) -> dict[str, KeyAccount]:
         return {name: account for name, account in self._accounts.items() if account.peer == provider}
 
     def _thing_id(self, id: str) -> str:
@@ -190,17 +190,19 @@ class ApiKeyTarget(Target):
     def _is_down(self, key: Key) -> bool:
         return key.dead or (key.disabled and not self._deletes)
 
-    def _afresh(self, things: Sequence[Thing], outcome: Outcome) -> list[tuple[Thing, Key]]:
+    def _afresh(self, resources: Sequence[Resource], outcome: Outcome) -> list[tuple[Resource, Key]]:
         """Those still up, as they stand now: what a stale listing says must not be saved as the owner's setting."""
-        keys = side_by_side(lambda thing: self._account.current(thing.detail.id, thing.detail.project), things)
+        keys = side_by_side(
+            lambda resource: self._account.current(resource.detail.id, resource.detail.project), resources
+        )
         batch = []
-        for thing, key in zip(things, keys, strict=True):
+        for resource, key in zip(resources, keys, strict=True):
             if isinstance(key, Failure):
-                key = thing.detail  # The stop matters more than the second look.
+                key = resource.detail  # The stop matters more than the second look.
             if isinstance(key, Key) and not self._is_down(key):
-                batch.append((thing, key))
+                batch.append((resource, key))
             elif key is None:
-                outcome.notes.append(f"key {thing.label} no longer exists")
+                outcome.notes.append(f"key {resource.label} no longer exists")
         return batch
 
     def _undo_record(self, key: Key) -> dict[str, Any]:
@@ -222,7 +224,7 @@ class ApiKeyTarget(Target):
         raise Failure((after and after.caveat) or f"{account.peer} accepted the change, but the key is as it was")
 
 
-def _restore(account: Account, key: Key, setting: bool | int | str | None) -> None:
+def _restore(account: KeyAccount, key: Key, setting: bool | int | str | None) -> None:
     if key.dead or key.setting == setting:
         return
     account.restore(key, setting)
@@ -234,5 +236,5 @@ def _restore(account: Account, key: Key, setting: bool | int | str | None) -> No
     raise Failure(f"{account.peer} accepted the change, but the key is still disabled")
 
 
-def _host(account: Account) -> str:
+def _host(account: KeyAccount) -> str:
     return urlsplit(account.base_url).netloc.rpartition("@")[2]

@@ -7,15 +7,15 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 from spend_watchdog.clients.aws import iam
-from spend_watchdog.clients.aws.account import Account, shared_account
+from spend_watchdog.clients.aws.account import AwsAccount, shared_account
 from spend_watchdog.clients.aws.errors import AwsFailure, code_of
+from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE, MOST_PATIENCE, in_parallel
 from spend_watchdog.clients.aws.iam import Principal, Switch
 from spend_watchdog.clients.aws.settings import AccountSettings
-from spend_watchdog.clients.aws.survey import LEAST_PATIENCE, MOST_PATIENCE, in_parallel
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Words, choice, typed
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
+from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
 from spend_watchdog.core.state import Hold
 
 _READ_BACK_PAUSES = (0, 1, 2, 4)  # IAM's reads trail its writes by a few seconds.
@@ -57,7 +57,7 @@ class IdentityTarget(Target):
     def __init__(self, settings: IdentitySettings, config: Config) -> None:
         self._settings = settings
         self._config = config
-        self._callers: dict[Account, Principal] = {}
+        self._callers: dict[AwsAccount, Principal] = {}
 
     def find(self, sweep: Sweep) -> Found:
         account, found = self._settings.account(), Found()
@@ -67,7 +67,7 @@ class IdentityTarget(Target):
         answers = in_parallel(questions, lambda asked: iam.switches(account, *asked), MOST_PATIENCE)
         for (principal, what), answer in answers.items():
             if not isinstance(answer, Failure):
-                found.things += [_thing(switch, live) for switch, live in answer.items()]
+                found.resources += [_thing(switch, live) for switch, live in answer.items()]
             elif code_of(answer) == "NoSuchEntity":
                 found.problems.append(f"account {principal.account} has no {principal}")
             elif what == "Bedrock key":
@@ -77,23 +77,23 @@ class IdentityTarget(Target):
         found.problems = list(dict.fromkeys(found.problems))
         return found
 
-    def stop(self, things: Sequence[Thing], sweep: Sweep) -> Outcome:
-        sweep.hold([(thing, self._undo_data(thing.detail)) for thing in things])
+    def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
+        sweep.hold([(resource, self._undo_data(resource.detail)) for resource in resources])
         switches: dict[Principal, list[Switch]] = {}
-        for thing in things:
-            switches.setdefault(thing.detail.principal, []).append(thing.detail)
+        for resource in resources:
+            switches.setdefault(resource.detail.principal, []).append(resource.detail)
         outcome = Outcome()
         results = in_parallel(switches, lambda principal: self._cut(switches[principal], sweep), MOST_PATIENCE)
-        for thing in things:
-            result = results[thing.detail.principal]
-            if not (why := result if isinstance(result, Failure) else result.get(thing.detail)):
-                outcome.stopped.append(thing.label)
+        for resource in resources:
+            result = results[resource.detail.principal]
+            if not (why := result if isinstance(result, Failure) else result.get(resource.detail)):
+                outcome.stopped.append(resource.label)
                 continue
-            outcome.survivors.append(f"{thing.label}: {why}")
+            outcome.survivors.append(f"{resource.label}: {why}")
             # The owner may now do it by hand, and a resume must not undo that.
             refused = why is not result and isinstance(why, AwsFailure) and (why.denied or why.code in _REFUSALS)
-            if refused and thing.id not in sweep.holds and not self._is_shared(thing.detail.principal):
-                outcome.untouched.append(thing.id)
+            if refused and resource.id not in sweep.holds and not self._is_shared(resource.detail.principal):
+                outcome.untouched.append(resource.id)
         return outcome
 
     def undo(self, hold: Hold) -> None:
@@ -173,7 +173,7 @@ class IdentityTarget(Target):
                 unconfirmed = [switch for switch in unconfirmed if switch.is_live(account)]
         return live | dict.fromkeys(unconfirmed, Failure("AWS accepted the change, but does not show it"))
 
-    def _simulate(self, account: Account, principal: Principal) -> dict[str, bool]:
+    def _simulate(self, account: AwsAccount, principal: Principal) -> dict[str, bool]:
         policy = {"ContextKeyName": "iam:PolicyARN", "ContextKeyType": "string"}
         results = account.items(
             "iam:SimulatePrincipalPolicy",
@@ -186,5 +186,5 @@ class IdentityTarget(Target):
         return {result["EvalActionName"]: result["EvalDecision"] == "allowed" for result in results}
 
 
-def _thing(switch: Switch, live: bool) -> Thing:
-    return Thing(f"iam:{switch.principal.key}/{switch.id or 'deny'}", str(switch), live, switch)
+def _thing(switch: Switch, live: bool) -> Resource:
+    return Resource(f"iam:{switch.principal.key}/{switch.id or 'deny'}", str(switch), live, switch)

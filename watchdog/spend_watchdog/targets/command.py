@@ -19,7 +19,7 @@ from spend_watchdog.config import variables
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Interval, Many, Unset, scalar
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
+from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
 from spend_watchdog.core.state import Hold
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import duration
@@ -81,20 +81,20 @@ class CommandTarget(Target):
 
     def find(self, sweep: Sweep) -> Found:
         key = f"command {_digest((*self._run, *(self._undo or ())))}"
-        return Found([Thing(key, _name(self._run), running=not sweep.succeeded)])
+        return Found([Resource(key, _name(self._run), running=not sweep.succeeded)])
 
-    def stop(self, things: Sequence[Thing], sweep: Sweep) -> Outcome:
-        (thing,) = things
+    def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
+        (resource,) = resources
         about = {f"SPEND_WATCHDOG_{key.upper()}": safe(sweep.about.get(key, "")) for key in ("rule", "headline")}
         try:
             self._program(self._run)  # What cannot even start needs no undo.
             if self._undo:
-                sweep.hold([(thing, {"run": _digest(self._run), "undo": _typed(self._undo), "about": about})])
+                sweep.hold([(resource, {"run": _digest(self._run), "undo": _typed(self._undo), "about": about})])
             self._execute(self._run, about, sweep.cancelled)
         except Failure as failure:
             return Outcome(survivors=[str(failure)])
-        hints = [] if self._undo else [f"What {thing.label} stopped is not put back: its target has no undo."]
-        return Outcome(stopped=[thing.label], hints=hints)
+        hints = [] if self._undo else [f"What {resource.label} stopped is not put back: its target has no undo."]
+        return Outcome(stopped=[resource.label], hints=hints)
 
     def undo(self, hold: Hold) -> None:
         """The config's own `undo` is used, so that one that fails can be mended.

@@ -13,7 +13,7 @@ import regex
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Duration, FilePath, Interval, Text, choice, typed
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
+from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
 from spend_watchdog.core.state import Hold
 from spend_watchdog.host import cgroups, pidfile, processes
 from spend_watchdog.host.names import is_owners_command, label, names_of
@@ -93,22 +93,22 @@ class ProcessTarget(Target):
             down = self._settings.action == "pause" and (
                 proc.paused or (proc.state == "D" and _id(proc) in sweep.holds)
             )
-            found.things.append(Thing(_id(proc), label(proc), not down, proc))
+            found.resources.append(Resource(_id(proc), label(proc), not down, proc))
         spared = [(proc, why) for proc, why in tree.spared.items() if not proc.kernel]
         found.notes += [f"spared {label(proc)}: {why}" for proc, why in spared[:_MOST_SPARED_NAMED]]
-        if not found.things and processes.HAS_PROC and processes.look_up(1) is None:
+        if not found.resources and processes.HAS_PROC and processes.look_up(1) is None:
             found.notes.append("other users' processes are hidden from the watchdog (hidepid or ProtectProc)")
         return found
 
-    def stop(self, things: Sequence[Thing], sweep: Sweep) -> Outcome:
+    def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
         settings = self._settings
         with self._tree(Found()) as tree:
-            tree.include((thing.detail, thing.label) for thing in things)
+            tree.include((resource.detail, resource.label) for resource in resources)
 
             def hold(batch: list[Proc]) -> None:
                 boot = processes.boot_id()
                 sweep.hold(
-                    [(Thing(_id(p), tree.label(p)), {"pid": p.pid, "start": p.start, "boot": boot}) for p in batch]
+                    [(Resource(_id(p), tree.label(p)), {"pid": p.pid, "start": p.start, "boot": boot}) for p in batch]
                 )
 
             if settings.action == "pause":

@@ -20,7 +20,7 @@ from pydantic import Field
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Interval, Words, choice, typed
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
+from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
 from spend_watchdog.core.state import Hold
 from spend_watchdog.host import processes, systemctl
 from spend_watchdog.host.names import label
@@ -92,12 +92,12 @@ class SystemdTarget(Target):
                 continue
             # One that is down can still be started, by its timer for one, until it is latched.
             running = _is_up(unit) or (DROP_IN in unit.drop_ins and key not in sweep.holds)
-            found.things.append(Thing(key, unit.name, running, unit))
+            found.resources.append(Resource(key, unit.name, running, unit))
         return found
 
-    def stop(self, things: Sequence[Thing], sweep: Sweep) -> Outcome:
-        outcome, units = Outcome(), [thing.detail for thing in things]
-        sweep.hold([(thing, {"unit": thing.label}) for thing in things])
+    def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
+        outcome, units = Outcome(), [resource.detail for resource in resources]
+        sweep.hold([(resource, {"unit": resource.label}) for resource in resources])
         if sweep.cancelled.is_set():
             return outcome
         for unit in units:
@@ -123,11 +123,11 @@ class SystemdTarget(Target):
 
     def probe(self) -> list[Finding]:
         findings = []
-        for thing in self.find(Sweep()).things:
-            findings.append(_permission(thing.detail))
-            if DROP_IN not in thing.detail.drop_ins:
+        for resource in self.find(Sweep()).resources:
+            findings.append(_permission(resource.detail))
+            if DROP_IN not in resource.detail.drop_ins:
                 text = "nothing blocks it from starting between two sweeps. `spend-watchdog install` adds that"
-                findings.append(Finding(None, f"{thing.label}: {text}"))
+                findings.append(Finding(None, f"{resource.label}: {text}"))
         return findings
 
     def _latch(self, unit: str) -> Path:

@@ -27,18 +27,18 @@ _TOKENS = {
 _MOST_PAGES = 1000
 
 
-def shared_account(profile: str | None, role_arn: str | None) -> "Account":
+def shared_account(profile: str | None, role_arn: str | None) -> "AwsAccount":
     """Sources and targets share their clients, so that a stop does not begin by building them."""
     environment = frozenset(item for item in os.environ.items() if item[0].startswith(("AWS_", "HOME")))
     return _account(profile, role_arn, environment)
 
 
 @lru_cache(maxsize=64)
-def _account(profile: str | None, role_arn: str | None, environment: object) -> "Account":
-    return Account(profile, role_arn)
+def _account(profile: str | None, role_arn: str | None, environment: object) -> "AwsAccount":
+    return AwsAccount(profile, role_arn)
 
 
-class Account:
+class AwsAccount:
     def __init__(self, profile: str | None, role_arn: str | None) -> None:
         self.profile = profile
         self.role_arn = role_arn
@@ -84,7 +84,7 @@ class Account:
         except Exception as error:
             raise explained(error, "loading the AWS credentials") from None
 
-    def lenders(self) -> list["Account"]:
+    def lenders(self) -> list["AwsAccount"]:
         """The accounts whose credentials these are obtained with, nearest first."""
         found = [shared_account(self.profile, None)] if self.role_arn else []
         name = self._setting("source_profile")

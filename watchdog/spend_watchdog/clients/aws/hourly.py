@@ -9,9 +9,9 @@ from functools import lru_cache
 from threading import Semaphore
 from typing import NamedTuple
 
-from spend_watchdog.clients.aws.account import Account
+from spend_watchdog.clients.aws.account import AwsAccount
+from spend_watchdog.clients.aws.fanout import Fanout
 from spend_watchdog.clients.aws.instances import Instance
-from spend_watchdog.clients.aws.survey import Survey
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, micros
 
@@ -56,21 +56,21 @@ class Quote(NamedTuple):
 
 
 class PriceList:
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: AwsAccount) -> None:
         self._account = account
         self._turns = Semaphore(_AT_ONCE)
-        self._survey: Survey[Offer, int] = Survey(_PATIENCE, at_first=_PATIENCE)
+        self._fanout: Fanout[Offer, int] = Fanout(_PATIENCE, at_first=_PATIENCE)
         self._failed: dict[Offer, tuple[float, str]] = {}
         self.quotes: dict[Offer, Quote] = {}
 
     def look_up(self, fleet: Iterable[Instance], own: Mapping[str, int], now: float) -> None:
         """Ask for the prices that are missing or old. An old one stays until AWS gives another."""
         offers = {offer for instance in fleet if instance.type not in own for offer in _offers(instance)}
-        found = self._survey.ask([offer for offer in offers if self._is_due(offer, now)], self._fetch)
+        found = self._fanout.ask([offer for offer in offers if self._is_due(offer, now)], self._fetch)
         self.quotes.update((offer, Quote(usd, now)) for offer, usd in found.answers.items())
         for offer, failure in found.failures.items():
             # An answer that is only late is picked up by the next poll.
-            self._failed[offer] = now if offer not in self._survey else 0, str(failure)
+            self._failed[offer] = now if offer not in self._fanout else 0, str(failure)
 
     def price(self, instance: Instance, own: Mapping[str, int]) -> Hourly:
         """From what is already known."""

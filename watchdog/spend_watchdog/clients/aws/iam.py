@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spend_watchdog.clients.aws.account import Account
+from spend_watchdog.clients.aws.account import AwsAccount
 from spend_watchdog.clients.aws.errors import code_of
 from spend_watchdog.core.errors import Failure
 
@@ -60,11 +60,11 @@ class Principal(NamedTuple):
         return f"{self.kind} {self.name}"
 
 
-def caller(account: Account) -> Principal:
+def caller(account: AwsAccount) -> Principal:
     return Principal.of(account.call("sts:GetCallerIdentity")["Arn"])
 
 
-def arn_of(account: Account, principal: Principal) -> str:
+def arn_of(account: AwsAccount, principal: Principal) -> str:
     """With its path, which neither a name nor a session's ARN tells."""
     action = "iam:GetUser" if principal.kind == "user" else "iam:GetRole"
     return str(account.call(action, **principal.param)[principal.kind.title()]["Arn"])
@@ -81,11 +81,11 @@ class Switch:
     def __str__(self) -> str:
         return f"{self.principal} ({DENY})" if self.what == DENY else f"{self.what} {self.id} of {self.principal}"
 
-    def is_live(self, account: Account) -> bool:
+    def is_live(self, account: AwsAccount) -> bool:
         """Whether it still lets the principal in."""
         return switches(account, self.principal, self.what).get(self, False)
 
-    def cut(self, account: Account) -> None:
+    def cut(self, account: AwsAccount) -> None:
         if self.what != DENY:
             self._set(account, "Inactive")
             return
@@ -100,7 +100,7 @@ class Switch:
                 account.call("iam:CreatePolicy", PolicyName=_SPARE_NAME, PolicyDocument=json.dumps(_DOCUMENT))
             account.call(attach, PolicyArn=spare, **self.principal.param)
 
-    def restore(self, account: Account) -> None:
+    def restore(self, account: AwsAccount) -> None:
         """It looks first, so that a change that was never allowed needs no permission to be undone."""
         if self.what == DENY:
             for policy in _attached_denials(account, self.principal):
@@ -108,7 +108,7 @@ class Switch:
         elif switches(account, self.principal, self.what).get(self) is False:
             self._set(account, "Active")
 
-    def _set(self, account: Account, status: str) -> None:
+    def _set(self, account: AwsAccount, status: str) -> None:
         _, _, id_name, update = _KEY_ACTIONS[self.what]
         account.call(update, Status=status, **{id_name: self.id}, **self.principal.param)
 
@@ -124,7 +124,7 @@ def actions_needed(principal: Principal) -> list[str]:
     return [*_POLICY_ACTIONS[principal.kind][1:], *keys]
 
 
-def switches(account: Account, principal: Principal, what: str) -> dict[Switch, bool]:
+def switches(account: AwsAccount, principal: Principal, what: str) -> dict[Switch, bool]:
     """Those of one kind, and whether each is live."""
     if what == DENY:
         return {Switch(principal, DENY): not _attached_denials(account, principal)}
@@ -141,6 +141,6 @@ def deny_policies(principal: Principal) -> tuple[str, str]:
     return _DENY_ALL.format(partition=principal.partition), spare
 
 
-def _attached_denials(account: Account, principal: Principal) -> list[str]:
+def _attached_denials(account: AwsAccount, principal: Principal) -> list[str]:
     attached = account.items(_POLICY_ACTIONS[principal.kind][0], "AttachedPolicies", **principal.param)
     return [policy["PolicyArn"] for policy in attached if policy["PolicyArn"] in deny_policies(principal)]

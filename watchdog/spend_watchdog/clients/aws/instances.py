@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeVar
 
-from spend_watchdog.clients.aws.account import Account
+from spend_watchdog.clients.aws.account import AwsAccount
 from spend_watchdog.core.text import safe
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Instance:
         return f"{self.id} ({name}{self.type}, {self.region})"
 
 
-def instances(account: Account, region: str, filters: Mapping[str, Sequence[str]] | None = None) -> list[Instance]:
+def instances(account: AwsAccount, region: str, filters: Mapping[str, Sequence[str]] | None = None) -> list[Instance]:
     pages = account.pages(
         "ec2:DescribeInstances",
         "Reservations",

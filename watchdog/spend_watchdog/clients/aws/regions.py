@@ -7,8 +7,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import lru_cache
 from typing import Generic, TypeVar
 
-from spend_watchdog.clients.aws.account import Account
-from spend_watchdog.clients.aws.survey import GRACE, MOST_PATIENCE, Survey, result_of, spawn
+from spend_watchdog.clients.aws.account import AwsAccount
+from spend_watchdog.clients.aws.fanout import GRACE, MOST_PATIENCE, Fanout, result_of, spawn
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import listed
 from spend_watchdog.core.units import MINUTE
@@ -21,7 +21,7 @@ _LIST_KEPT = 10 * MINUTE
 class _Enabled:
     """The regions enabled for an account. Once it has a list, it never makes anyone wait for a newer one."""
 
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: AwsAccount) -> None:
         self._account = account
         self._names: list[str] = []
         self._asked = 0.0
@@ -63,25 +63,30 @@ class _Enabled:
 _enabled = lru_cache(maxsize=64)(_Enabled)
 
 
-class Tour(Generic[T]):
+class RegionScan(Generic[T]):
     """Visits the chosen regions, or all that are enabled, and keeps track of those it could not read."""
 
     def __init__(self, chosen: Sequence[str] | None, every: float) -> None:
         self._chosen = list(dict.fromkeys(chosen or ()))
-        self._survey: Survey[str, T] = Survey(patience=every)
+        self._fanout: Fanout[str, T] = Fanout(patience=every)
         self.regions: list[str] = []
         self.failures: dict[str, Failure] = {}
         self.pending: list[str] = []
 
     def visit(
-        self, account: Account, work: Callable[[str], T], urgent: Callable[[str, T], bool], *, continued: bool = False
+        self,
+        account: AwsAccount,
+        work: Callable[[str], T],
+        urgent: Callable[[str, T], bool],
+        *,
+        continued: bool = False,
     ) -> dict[str, T]:
         """With `continued`, only the regions that the last visit left `pending`. Raises if all have failed."""
         if not continued:
             account.home()  # Without credentials, say so once and not for each region.
             self.regions = self._chosen or _enabled(account).names()
             self.failures, self.pending = {}, self.regions
-        found = self._survey.ask(self.pending, work, urgent)
+        found = self._fanout.ask(self.pending, work, urgent)
         self.failures |= found.failures
         self.pending = found.pending
         if len(self.failures) == len(self.regions):

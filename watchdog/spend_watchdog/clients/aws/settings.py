@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from spend_watchdog.clients.aws.account import Account, shared_account
+from spend_watchdog.clients.aws.account import AwsAccount, shared_account
 from spend_watchdog.config.settings import Settings, SourceSettings
 from spend_watchdog.config.values import Many, Text, Words, typed
 
@@ -57,7 +57,7 @@ class AccountSettings(Settings):
     profile: Text | None = None
     role_arn: Annotated[str, typed(_role_arn, str)] | None = None
 
-    def account(self) -> Account:
+    def account(self) -> AwsAccount:
         return shared_account(self.profile, self.role_arn)
 
     def same_credentials(self, other: "AccountSettings") -> bool:

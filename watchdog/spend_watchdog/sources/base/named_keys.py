@@ -1,7 +1,7 @@
 """Binds the key names in the config to ids, for the sources whose provider lists its keys."""
 
 from spend_watchdog.clients.key_names import bind, mentions
-from spend_watchdog.clients.keys import Lender, Listing
+from spend_watchdog.clients.keys import KeySource, Listing
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import KEY_IDS, Finding, Notice, Poll, Reading, Source
@@ -12,7 +12,7 @@ _LIST_EVERY = 5  # Polls, once every name is bound and a listing can only show t
 class KeyNames:
     """The names that the config uses for one source's keys."""
 
-    def __init__(self, settings: Lender, config: Config) -> None:
+    def __init__(self, settings: KeySource, config: Config) -> None:
         self.account = settings.account()
         own = [name for name, source in config.sources.items() if source is settings]  # type: ignore[comparison-overlap]
         self._values = mentions(config, own[0]) if own else {}
@@ -43,7 +43,7 @@ class KeyNames:
 class NamedKeys(Source):
     """Wraps a source that reads usage without listing keys. It lists them only if the config uses a name."""
 
-    def __init__(self, source: Source, settings: Lender, config: Config) -> None:
+    def __init__(self, source: Source, settings: KeySource, config: Config) -> None:
         self.deadline = source.deadline
         self._source = source
         self._keys = KeyNames(settings, config)

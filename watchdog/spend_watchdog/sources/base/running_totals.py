@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from spend_watchdog.clients.keys import Lender, Tally, hashed
+from spend_watchdog.clients.keys import KeySource, KeyTotals, hashed
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import Duration, Interval, SecretText
 from spend_watchdog.core.charges import Charge, labels
@@ -18,7 +18,7 @@ _KEY = "key "
 _GONE_KEPT = 35 * DAY
 
 
-class TotalsSettings(SourceSettings, Lender):
+class TotalsSettings(SourceSettings, KeySource):
     labels = ("key",)
     has_history = False
 
@@ -79,21 +79,21 @@ class RunningTotals(Source):
         return [Finding(True, "it watches 1 key: api_key itself, and no other")] if self._alone else []
 
 
-def _missing(poll: Poll, present: set[str]) -> Iterator[tuple[str, Tally]]:
+def _missing(poll: Poll, present: set[str]) -> Iterator[tuple[str, KeyTotals]]:
     """Keys that were deleted, or that one listing left out."""
     for name, known in poll.memo.items():
         if name.startswith(_KEY) and (id := name.removeprefix(_KEY)) not in present:
-            yield id, Tally(**known["tally"])
+            yield id, KeyTotals(**known["tally"])
 
 
-def _is_regenerated(tally: Tally, gone: dict[str, Tally]) -> bool:
+def _is_regenerated(tally: KeyTotals, gone: dict[str, KeyTotals]) -> bool:
     """A new secret gives a LiteLLM key a new id, while its creation time and its spend stay."""
     return any(other.created == tally.created for other in gone.values())
 
 
-def _advance(known: dict[str, Any], new: Tally, now: float) -> tuple[dict[str, Any], int]:
+def _advance(known: dict[str, Any], new: KeyTotals, now: float) -> tuple[dict[str, Any], int]:
     """A key's next memo, and its new spend. The memo's tally holds how far each total has been counted."""
-    old = Tally(**known["tally"])
+    old = KeyTotals(**known["tally"])
     if new.period_ends and new.period_ends <= now and new.period_ends < (old.period_ends or 0):
         new = replace(new, period=old.period, period_ends=old.period_ends)  # A stale copy of a period that is over.
     memo: dict[str, Any] = {"tally": asdict(new)}

@@ -4,10 +4,10 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from spend_watchdog.clients.aws.account import Account
+from spend_watchdog.clients.aws.account import AwsAccount
 from spend_watchdog.clients.aws.errors import AwsFailure, code_of
+from spend_watchdog.clients.aws.fanout import MOST_PATIENCE, in_parallel
 from spend_watchdog.clients.aws.instances import Instance, batches
-from spend_watchdog.clients.aws.survey import MOST_PATIENCE, in_parallel
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Gauge
 from spend_watchdog.core.errors import Failure
@@ -21,7 +21,7 @@ _MOST_ASKED = 25  # The costliest of each region. Protection takes a call for ea
 
 
 class Foresight:
-    def __init__(self, account: Account, running: Sequence[Instance], terminate: bool) -> None:
+    def __init__(self, account: AwsAccount, running: Sequence[Instance], terminate: bool) -> None:
         self._account = account
         self._fleets = by_region(running)
         self._may_terminate = terminate

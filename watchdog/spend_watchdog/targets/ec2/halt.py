@@ -4,10 +4,10 @@ import shlex
 import time
 from collections.abc import Iterable, Sequence
 
-from spend_watchdog.clients.aws.account import Account
+from spend_watchdog.clients.aws.account import AwsAccount
 from spend_watchdog.clients.aws.errors import AwsFailure, code_of
+from spend_watchdog.clients.aws.fanout import in_parallel
 from spend_watchdog.clients.aws.instances import Instance, batches, instances
-from spend_watchdog.clients.aws.survey import in_parallel
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Outcome, Sweep
 from spend_watchdog.core.text import listed
@@ -31,7 +31,9 @@ def by_region(fleet: Iterable[Instance]) -> dict[str, list[Instance]]:
 class Halt:
     """`run` works on a thread of its own. `report` says how far it got, also if it hangs."""
 
-    def __init__(self, account: Account, region: str, fleet: Sequence[Instance], terminate: bool, sweep: Sweep) -> None:
+    def __init__(
+        self, account: AwsAccount, region: str, fleet: Sequence[Instance], terminate: bool, sweep: Sweep
+    ) -> None:
         self._account = account
         self._region = region
         self._fleet = fleet  # Costliest first.

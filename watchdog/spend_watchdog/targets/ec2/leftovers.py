@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 
-from spend_watchdog.clients.aws.account import Account
+from spend_watchdog.clients.aws.account import AwsAccount
+from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE, in_parallel
 from spend_watchdog.clients.aws.instances import Instance
-from spend_watchdog.clients.aws.survey import LEAST_PATIENCE, in_parallel
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import counted, listed
 from spend_watchdog.targets.ec2.halt import by_region
 
 
-def _load_balancers(account: Account, region: str) -> list[str]:
+def _load_balancers(account: AwsAccount, region: str) -> list[str]:
     found = account.items("elasticloadbalancing:DescribeLoadBalancers", "LoadBalancers", region)
     return [balancer["LoadBalancerName"] for balancer in found]
 
 
-def _nat_gateways(account: Account, region: str) -> list[str]:
+def _nat_gateways(account: AwsAccount, region: str) -> list[str]:
     found = account.items("ec2:DescribeNatGateways", "NatGateways", region)
     return [gateway["NatGatewayId"] for gateway in found if gateway["State"] in ("pending", "available")]
 
@@ -23,7 +23,7 @@ def _nat_gateways(account: Account, region: str) -> list[str]:
 _KINDS = {"load balancer": _load_balancers, "NAT gateway": _nat_gateways}
 
 
-def still_billing(account: Account, selected: Sequence[Instance]) -> list[str]:
+def still_billing(account: AwsAccount, selected: Sequence[Instance]) -> list[str]:
     """A line for each region that holds one of the `selected` instances."""
     fleets = by_region(selected)
     questions = [(region, kind) for region in fleets for kind in _KINDS]

@@ -8,16 +8,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE, MOST_PATIENCE, result_of, spawn
 from spend_watchdog.clients.aws.hourly import price_list
 from spend_watchdog.clients.aws.instances import Instance, instances
 from spend_watchdog.clients.aws.metadata import own_instance
-from spend_watchdog.clients.aws.regions import Tour
+from spend_watchdog.clients.aws.regions import RegionScan
 from spend_watchdog.clients.aws.settings import AccountSettings, Regions, Tags, fitting, has_all, wildcard_cautions
-from spend_watchdog.clients.aws.survey import LEAST_PATIENCE, MOST_PATIENCE, result_of, spawn
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Flag, Words, choice, typed
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import Finding, Found, Outcome, Sweep, Target, Thing
+from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
 from spend_watchdog.core.text import listed
 from spend_watchdog.sources.aws_ec2 import Ec2SourceSettings
 from spend_watchdog.targets.ec2.foresight import Foresight, unrelieved
@@ -78,7 +78,7 @@ class Ec2Target(Target):
     def __init__(self, settings: Ec2TargetSettings, config: Config) -> None:
         self._settings = settings
         self._config = config
-        self._tour: Tour[list[Instance]] = Tour(settings.regions, settings.every)
+        self._scan: RegionScan[list[Instance]] = RegionScan(settings.regions, settings.every)
         self._own_prices = {
             kind: usd
             for source in config.sources.values()
@@ -96,19 +96,21 @@ class Ec2Target(Target):
         listing = self._visit(hurry)
         wait([host], LEAST_PATIENCE)
         self._host = None if isinstance(own := result_of(host), Failure) else own
-        while self._tour.pending and not self._has_work(listing):
+        while self._scan.pending and not self._has_work(listing):
             listing += self._visit(hurry, continued=True)
         self._selected, notes = self._sort_out(listing)
         missing = sorted(set(self._settings.ids or ()) - {instance.id for instance in listing})
-        if missing and not self._tour.failures and not self._tour.pending:
+        if missing and not self._scan.failures and not self._scan.pending:
             notes.append(f"listed in ids, but not found: {listed(missing)}")
-        things = [Thing(f"ec2:{instance.id}", instance.label, instance.up, instance) for instance in self._selected]
-        return Found(things, notes, self._tour.unread())
+        resources = [
+            Resource(f"ec2:{instance.id}", instance.label, instance.up, instance) for instance in self._selected
+        ]
+        return Found(resources, notes, self._scan.unread())
 
-    def stop(self, things: Sequence[Thing], sweep: Sweep) -> Outcome:
-        outcome, reported = Outcome(), set(self._tour.failures)
-        halts = self._begin([thing.detail for thing in things], sweep)
-        while self._tour.pending and not sweep.cancelled.is_set():
+    def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
+        outcome, reported = Outcome(), set(self._scan.failures)
+        halts = self._begin([resource.detail for resource in resources], sweep)
+        while self._scan.pending and not sweep.cancelled.is_set():
             selected, notes = self._sort_out(self._visit(hurry=True, continued=True))
             halts |= self._begin([instance for instance in selected if instance.up], sweep)
             self._selected += selected
@@ -116,7 +118,7 @@ class Ec2Target(Target):
         wait(halts.values(), MOST_PATIENCE)
         for halt, future in halts.items():
             halt.report(outcome, result_of(future))
-        outcome.survivors += self._tour.unread(besides=reported)
+        outcome.survivors += self._scan.unread(besides=reported)
         if outcome.stopped or sweep.first:
             self._leftovers = still_billing(self._settings.account(), self._selected)
         outcome.notes += self._leftovers
@@ -132,7 +134,7 @@ class Ec2Target(Target):
         return findings
 
     def _visit(self, hurry: bool, continued: bool = False) -> list[Instance]:
-        answers = self._tour.visit(
+        answers = self._scan.visit(
             self._settings.account(), self._list, lambda _, found: hurry and self._has_work(found), continued=continued
         )
         return [instance for region in sorted(answers) for instance in answers[region]]

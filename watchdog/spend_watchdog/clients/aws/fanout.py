@@ -70,7 +70,7 @@ class _Job(Generic[T]):
     late: bool = False
 
 
-class Survey(Generic[K, T]):
+class Fanout(Generic[K, T]):
     """A round ends when all have answered, soon after an urgent answer, or after `patience` without any.
 
     While none has ever answered, the slowness is no one region's, and it waits for `at_first`.
