@@ -33,7 +33,7 @@ _numbers = count()
 
 @contextmanager
 def provider(pause=0):
-    command = [sys.executable, "-m", "benchmarks.provider", "0", str(pause)]
+    command = [sys.executable, "-m", "tests.support.model_provider", "0", str(pause)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         yield process.stdout.readline().strip()
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import tempfile
 import time
@@ -12,10 +11,7 @@ from urllib.request import ProxyHandler, build_opener
 
 KEY = "sk-benchmark-only-0123456789abcdef0123456789"
 
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from tests.support.host import free_port
 
 
 @contextmanager

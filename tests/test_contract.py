@@ -17,7 +17,6 @@ import httpx2
 import psutil
 import pytest
 
-from benchmarks.litellm_proxy import free_port
 from spend_watchdog.config.registry import KINDS
 from spend_watchdog.core.ports import Poll
 from spend_watchdog.core.units import iso
@@ -26,7 +25,7 @@ from spend_watchdog.demo.loopback import Response
 from tests.support import agent_logs, providers
 from tests.support.aws import FAR, HOME, SONNET, aws
 from tests.support.fleet import Fleet
-from tests.support.host import PROGRAM, eventually
+from tests.support.host import PROGRAM, eventually, free_port
 from tests.support.manager import private_manager
 
 __all__ = ["aws"]

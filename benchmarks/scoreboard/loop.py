@@ -11,13 +11,12 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import fast_loop
 from benchmarks.litellm_proxy import KEY, litellm_proxy
-from benchmarks.provider import Provider
 from benchmarks.scoreboard import peers as pins
 from benchmarks.scoreboard.tables import US, Table, peak_mib, scratch_host
-from tests.support import sped_up
+from tests.support import fast_loop, sped_up
 from tests.support.host import PROGRAM, eventually
+from tests.support.model_provider import Provider
 
 LIMIT, GIVE_UP_AT = 50, 250
 REPLY, PAUSE = 0.04, 0.04  # Together the incident's 2 s, 25 times as fast.

@@ -2,7 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from benchmarks.provider import Provider
+from tests.support.model_provider import Provider
 
 
 @pytest.fixture

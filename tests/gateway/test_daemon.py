@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
-from benchmarks.litellm_proxy import free_port
 from spend_watchdog.config.document import ConfigError
 from spend_watchdog.config.load import load
-from tests.support.host import eventually
+from tests.support.host import eventually, free_port
 
 KEY, PROMPT = "sk-dummy-never-to-be-stored", "a prompt never to be stored"
 

@@ -18,11 +18,10 @@ import openai
 import pytest
 from aiohttp import ClientSession, WSServerHandshakeError, web
 
-from benchmarks.litellm_proxy import free_port
-from benchmarks.provider import sse
 from spend_watchdog.demo.loopback import Loopback, Response
 from tests.support.gateway import HELLO, KEY
-from tests.support.host import eventually
+from tests.support.host import eventually, free_port
+from tests.support.model_provider import sse
 
 WORDS = "Checked it again."
 CLAUDE = {"model": "claude-sonnet-4-5", "max_tokens": 2000, "messages": HELLO}  # $3 in and $15 out.

@@ -10,14 +10,13 @@ import httpx2
 import openai
 from aiohttp import web
 
-from benchmarks.litellm_proxy import free_port
-from benchmarks.provider import sse
 from spend_watchdog.config.load import load
 from spend_watchdog.daemon.runtime import LiveRuntime
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.engine.snapshot import snapshot
 from spend_watchdog.store.store import Store
-from tests.support.host import eventually
+from tests.support.host import eventually, free_port
+from tests.support.model_provider import sse
 
 KEY = "sk-dummy-key-of-the-agent"
 HELLO = [{"role": "user", "content": "Hello"}]

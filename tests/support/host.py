@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -22,6 +23,11 @@ def eventually(check, patience=30):
         assert time.monotonic() < give_up, "it never happened"
         time.sleep(0.05)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 class Host:

@@ -4,7 +4,7 @@ It needs root, systemd-nspawn, and a Debian root whose python3 has this Python's
 
     debootstrap --variant=minbase --include=systemd,dbus,polkitd,libpam-systemd,procps,python3,sudo \\
         bookworm /var/tmp/root
-    SCRATCH_ROOT=/var/tmp/root pytest tests/setup/test_system_service.py
+    SCRATCH_ROOT=/var/tmp/root pytest tests/install/test_system_service.py
 """
 
 import json

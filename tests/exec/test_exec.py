@@ -13,10 +13,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from benchmarks import fast_loop
 from spend_watchdog.core.errors import Refusal
 from spend_watchdog.demo.loopback import Response
 from spend_watchdog.exec.plan import Limits, config_for, pointed_at
+from tests.support import fast_loop
 from tests.support.host import PROGRAM, eventually
 
 FAST_LOOP = [sys.executable, "-S", fast_loop.__file__]

@@ -1,5 +1,6 @@
-"""A stand-in for OpenAI and Anthropic that keeps the bill: `python -m benchmarks.provider [DELAY]` prints its URL.
+"""A stand-in for OpenAI and Anthropic that keeps the bill.
 
+`python -m tests.support.model_provider [DELAY]` prints its URL.
 Whatever it is sent, a call uses 80,000 tokens in and 1,500 out, which on gpt-4-turbo is $0.845.
 """
 

@@ -1,0 +1,3 @@
+from tests.gateway.conftest import provider
+
+__all__ = ["provider"]
