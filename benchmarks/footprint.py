@@ -21,12 +21,12 @@ import psutil
 from spend_watchdog.alerts import slack
 from spend_watchdog.clients import http
 from spend_watchdog.config.load import load
+from spend_watchdog.core.inbox import Command, ResumeRequest
 from spend_watchdog.core.units import DAY, HOUR, MINUTE
 from spend_watchdog.daemon.runtime import LiveRuntime
 from spend_watchdog.demo.loopback import Loopback
 from spend_watchdog.demo.standins import OpenAIStandIn, SlackStandIn, TwilioStandIn
 from spend_watchdog.engine import outbox
-from spend_watchdog.engine.commands import ResumeRequest
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.engine.snapshot import snapshot
 from spend_watchdog.store import folder
@@ -130,7 +130,7 @@ def month(host, hung=False):
     for each in patches:
         each.start()
     print("30 days, OpenAI and Slack hung:" if hung else "30 days:")
-    with closing(SkippingRuntime()) as runtime, closing(Store(config.state_dir, writable=True)) as store:
+    with closing(SkippingRuntime()) as runtime, closing(Store.open(config.state_dir, writable=True)) as store:
         engine = Engine(config, store, runtime)
         engine.start()
         for skipped in range(0, 30 * DAY + 1, STEP):
@@ -139,7 +139,7 @@ def month(host, hung=False):
                 host.spend(60 if (skipped % DAY, call) == (HOUR, 0) else 0.01, key=f"key_{call}")
             runtime.settle(engine)
             if skipped % DAY == 2 * HOUR:
-                engine.resume(ResumeRequest())
+                engine.inbox.send(Command(ResumeRequest(), lambda reply: None))
             if skipped in (2 * DAY, 10 * DAY, 20 * DAY, 30 * DAY):
                 gc.collect()
                 size = sum(file.stat().st_size for file in config.state_dir.iterdir())

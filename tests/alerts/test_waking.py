@@ -17,7 +17,7 @@ from spend_watchdog.config.document import ConfigError
 from spend_watchdog.config.load import load
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.daemon.control import AckRequest, acknowledge
+from spend_watchdog.core.inbox import AckRequest
 from spend_watchdog.demo.loopback import Response
 from spend_watchdog.demo.standins import SlackStandIn, TwilioStandIn
 from spend_watchdog.host import children
@@ -46,7 +46,7 @@ def phone(world, serve, inline):
 
 
 def ack(world):
-    return "\n".join(acknowledge(world.engine.context, AckRequest("ada")).lines)
+    return world.command(AckRequest("ada"))
 
 
 def test_a_call_rings_six_times_five_minutes_apart_across_restarts(world, phone):

@@ -55,6 +55,7 @@ def test_a_renamed_source_keeps_its_spend_and_counts_it_once_also_when_rolled_up
 def test_a_hold_that_borrows_a_renamed_sources_credentials_still_finds_them(world):
     trip(world)
     world.store.state.holds["w1"].undo["source"] = "api"
+    world.store.touch()
     world.run()
     rename(world, "api", "openai", BURST)
     assert world.store.state.holds["w1"].undo == {"source": "openai"}
@@ -112,6 +113,7 @@ def test_an_allowance_is_not_read_in_another_unit(world):
 def test_mending_a_channel_clears_its_failure(world):
     world.configure(BURST, real=["team"])
     world.store.state.channel_errors["team"] = "no_service"
+    world.store.touch()
     world.run()
     world.restart()
     assert world.status()["alerts"]["team"]["error"] == "no_service"

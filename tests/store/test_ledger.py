@@ -83,7 +83,7 @@ def test_a_newer_versions_file_is_refused_untouched(tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for writable in (True, False):
         with pytest.raises(Failure, match="written by a newer spend-watchdog"):
-            Store(tmp_path, writable=writable)
+            Store.open(tmp_path, writable=writable)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 

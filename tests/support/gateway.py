@@ -84,7 +84,7 @@ class Running:
         return result.result(30)
 
     def _run(self, config):
-        with closing(self._runtime), closing(Store(None, writable=True)) as store:
+        with closing(self._runtime), closing(Store.open(None, writable=True)) as store:
             self._engine = Engine(config, store, self._runtime)
             with closing(self._engine):
                 self._engine.start()

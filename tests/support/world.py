@@ -7,13 +7,16 @@ from decimal import Decimal
 from itertools import count
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from spend_watchdog.config.load import load
 from spend_watchdog.config.settings import AlertSettings, SourceSettings, TargetSettings
 from spend_watchdog.core.charges import Charge, labels
-from spend_watchdog.core.errors import Failure
+from spend_watchdog.core.errors import Failure, Refusal
+from spend_watchdog.core.inbox import Command, ResumeRequest
 from spend_watchdog.core.ports import Channel, Found, Outcome, Reading, Resource, Source, Target
+from spend_watchdog.core.state import RuleMemory, State
 from spend_watchdog.core.units import micros
-from spend_watchdog.engine.commands import ResumeRequest, account
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.engine.snapshot import snapshot
 from spend_watchdog.simulate.virtual_time import VirtualRuntime
@@ -29,6 +32,14 @@ targets:
 alerts:
   team: {type: slack, webhook_url: "http://127.0.0.1:1/scripted"}
 """
+
+
+STATE = TypeAdapter(State)
+
+
+def _stored(state):
+    """Less the empty memory that asking about a rule leaves."""
+    return replace(state, marks={rule: memory for rule, memory in state.marks.items() if memory != RuleMemory()})
 
 
 def moment(text):
@@ -150,7 +161,7 @@ class World:
         self.runtime = VirtualRuntime(self.now + down_for)
         self.runtime.latency = self.latency
         folder.prepare(self.config.state_dir)
-        self.store = Store(self.config.state_dir, writable=True)
+        self.store = Store.open(self.config.state_dir, writable=True)
         self.engine = Engine(self.config, self.store, self.runtime)
         self.engine.start()
         self.run(0)
@@ -164,7 +175,12 @@ class World:
         return self.runtime.now()
 
     def run(self, seconds=10, tick=5):
-        self.runtime.run_for(seconds, self.engine.step, tick)
+        self.runtime.run_for(seconds, self._step, tick)
+
+    def _step(self):
+        self.engine.step()
+        if not self.store.is_touched:  # A part that changes the state must say so, or the change is not saved.
+            assert _stored(self.store.state) == _stored(STATE.validate_json(self.store._seen))
 
     def run_until(self, time):
         self.run(moment(time) - self.now)
@@ -181,9 +197,16 @@ class World:
         self.parts[source].charges[charge.id] = charge
 
     def resume(self, *rules, **options):
-        resumed = self.engine.resume(ResumeRequest(rules, **options))
+        return self.command(ResumeRequest(rules, **options))
+
+    def command(self, request):
+        replies = []
+        self.engine.inbox.send(Command(request, replies.append))
         self.run(0)
-        return "\n".join(account(self.engine.context, resumed)[0])
+        (reply,) = replies
+        if reply.status == 2:
+            raise Refusal("\n".join(reply.lines))
+        return "\n".join(reply.lines)
 
     def status(self):
         return snapshot(self.engine, running=True).public()

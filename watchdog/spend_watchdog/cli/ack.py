@@ -4,8 +4,8 @@ import click
 
 from spend_watchdog.cli.common import config_option, load_config
 from spend_watchdog.cli.resume import who
+from spend_watchdog.core.inbox import AckRequest
 from spend_watchdog.daemon import offline
-from spend_watchdog.daemon.control import AckRequest
 
 
 @click.command("ack")

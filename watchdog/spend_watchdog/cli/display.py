@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import click
 
-from spend_watchdog.core.text import safe
+from spend_watchdog.core.text import counted, safe
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration, iso, quantity
 from spend_watchdog.diagnostics.burn import Burn
 from spend_watchdog.engine.snapshot import RuleView, Snapshot
@@ -32,11 +32,14 @@ def show(snapshot: Snapshot, burns: Mapping[str, Burn] | None = None) -> None:
     _table("Rules", [(n, rule.state, _standing(rule, (burns or {}).get(n))) for n, rule in snapshot.rules.items()])
     failing = {name: alert for name, alert in snapshot.alerts.items() if alert.error}
     _table("Alerts", [(name, "failing", safe(f"{a.error}; {a.waiting} waiting")) for name, a in failing.items()])
-    for incident in snapshot.incidents:
-        when = iso(incident.opened) + ", acknowledged" * incident.acknowledged
+    described = [incident for incident in snapshot.incidents if incident.headline]
+    for incident in described:
+        when = iso(incident.opened) + (", acknowledged" if incident.acknowledged else "")
         click.secho(f"\nIncident {incident.id}, {when}: {incident.headline}", bold=True)
         for line in (*incident.details, *(f"To resume: {command}" for command in incident.commands)):
             click.echo(f"  {safe(line, 4000)}")
+    if more := len(snapshot.incidents) - len(described):
+        click.secho(f"\nAnd {counted(more, 'more incident')}. status --json lists them all.", bold=True)
     if snapshot.warnings or snapshot.faults:
         click.echo()
     for warning in snapshot.warnings:

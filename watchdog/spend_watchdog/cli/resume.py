@@ -8,9 +8,9 @@ import click
 
 from spend_watchdog.cli.common import config_option, load_config
 from spend_watchdog.core.errors import Refusal
+from spend_watchdog.core.inbox import ResumeRequest
 from spend_watchdog.core.text import safe
 from spend_watchdog.daemon import offline
-from spend_watchdog.engine.commands import ResumeRequest
 
 
 @click.command("resume")

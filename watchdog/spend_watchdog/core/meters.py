@@ -1,7 +1,8 @@
 """Meters turn what sources report into verdicts. Time is always an argument."""
 
+import heapq
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -18,18 +19,34 @@ class Meter(ABC):
     def __init__(self, rule: Rule, resumes: Mapping[str, Resume]) -> None:
         self.rule = rule
         self.resumes = resumes
+        self.changed: dict[str, None] = {}  # The groups with spend that the judge has yet to look at, oldest first.
+        self.values: dict[str, int] = {}  # The highest value of each group that has any, as of its latest verdicts.
+
+    def verdicts_of(self, group: str, now: float) -> list[Verdict]:
+        """None if it has no spend. For a `per` rule, first the present period and then those that are over."""
+        if verdicts := self._verdicts_of(group, now):
+            self.values[group] = max(verdict.value for verdict in verdicts)
+        else:
+            self.values.pop(group, None)
+        return verdicts
+
+    def verdicts(self, now: float, most: int | None = None) -> list[Verdict]:
+        """Of every group, or of at least the `most` highest."""
+        groups = self.values if most is None else heapq.nlargest(most, self.values, key=self.values.__getitem__)
+        return [
+            verdict for group in dict.fromkeys([*groups, *self.changed]) for verdict in self.verdicts_of(group, now)
+        ]
 
     @abstractmethod
-    def verdicts(self, now: float) -> list[Verdict]:
-        """One for each group that has any spend, and one more for each ended period still in reach."""
+    def _verdicts_of(self, group: str, now: float) -> list[Verdict]: ...
 
     @abstractmethod
     def clear(self, group: str) -> None:
         """Forget what was counted so far: the group has been resumed."""
 
     @abstractmethod
-    def is_estimate(self, now: float) -> bool:
-        """Whether a guessed price is part of the value."""
+    def is_estimate(self, group: str, now: float) -> bool:
+        """Whether a guessed price is part of the group's value."""
 
     def limit(self, group: str, now: float) -> int:
         return self.rule.limit
@@ -48,6 +65,7 @@ class ChargeMeter(Meter):
         charge, amount = entry.charge, self.counts(entry)
         if amount:
             self._tallies[group].add(charge, amount, sign)
+            self.changed[group] = None
             if charge.estimated and self.rule.measure == "spend":
                 self._last_estimate[group] = max(charge.end, self._last_estimate.get(group, 0))
 
@@ -60,29 +78,30 @@ class ChargeMeter(Meter):
     def clear(self, group: str) -> None:
         self._tallies.pop(group, None)
         self._last_estimate.pop(group, None)
+        self.changed[group] = None
 
-    def is_estimate(self, now: float) -> bool:
-        since = self.rule.reaches_back_to(now)
-        self._last_estimate = {group: end for group, end in self._last_estimate.items() if end >= since}
-        return bool(self._last_estimate)
+    def is_estimate(self, group: str, now: float) -> bool:
+        return self._last_estimate.get(group, -1) >= self.rule.reaches_back_to(now)
 
     @abstractmethod
     def spent(self, group: str, now: float) -> int:
         """The total of the window or period that is running now, with no look back for late data."""
 
-    def _drop_empty(self) -> None:
-        for group in [group for group, tally in self._tallies.items() if not tally]:
-            del self._tallies[group]
+    def _is_empty(self, group: str) -> bool:
+        """If so, nothing more is kept for it."""
+        if self._tallies.get(group):
+            return False
+        self._tallies.pop(group, None)
+        self._last_estimate.pop(group, None)
+        return True
 
 
 class RollingMeter(ChargeMeter):
     _tallies: defaultdict[str, RollingTally]
 
-    def verdicts(self, now: float) -> list[Verdict]:
-        since, limit = now - self.rule.lag, self.rule.limit
-        found = [Verdict(group, tally.peak(since), limit) for group, tally in self._tallies.items()]
-        self._drop_empty()
-        return found
+    def _verdicts_of(self, group: str, now: float) -> list[Verdict]:
+        peak = self._tallies[group].peak(now - self.rule.lag)
+        return [] if self._is_empty(group) else [Verdict(group, peak, self.rule.limit)]
 
     def spent(self, group: str, now: float) -> int:
         return self._tallies[group].total(now) if group in self._tallies else 0
@@ -94,21 +113,18 @@ class PeriodMeter(ChargeMeter):
     def __init__(self, rule: Rule, resumes: Mapping[str, Resume], period: Period) -> None:
         super().__init__(rule, resumes, partial(PeriodTally, period, rule.lag))
         self._period = period
+        self.changed = dict.fromkeys(group for group in resumes if bool(group) == bool(rule.each))
 
-    def verdicts(self, now: float) -> list[Verdict]:
-        current, oldest = self._period.start(now), self.rule.reaches_back_to(now)
-        found = []
-        resumed = (group for group in self.resumes if bool(group) == bool(self.rule.each))
-        for group in sorted({*self._tallies, *resumed}):
-            tally = self._tallies[group]
-            tally.forget_before(oldest)
-            found.append(Verdict(group, tally.totals.get(current, 0), self.limit(group, now), current))
-            for start, total in tally.totals.items():
-                if start < current:
-                    limit = self.limit(group, start)
-                    found.append(Verdict(group, total, limit, start, True, total - tally.last_part[start] >= limit))
-            if not tally.totals:
-                del self._tallies[group]
+    def _verdicts_of(self, group: str, now: float) -> list[Verdict]:
+        current, tally = self._period.start(now), self._tallies[group]
+        tally.forget_before(self.rule.reaches_back_to(now))
+        if self._is_empty(group) and group not in self.resumes:  # An allowance is worth showing before it is used.
+            return []
+        found = [Verdict(group, tally.totals.get(current, 0), self.limit(group, now), current)]
+        for start, total in tally.totals.items():
+            if start < current:
+                limit = self.limit(group, start)
+                found.append(Verdict(group, total, limit, start, True, total - tally.last_part[start] >= limit))
         return found
 
     def limit(self, group: str, now: float) -> int:
@@ -126,10 +142,9 @@ class RepeatMeter(ChargeMeter):
 
     _tallies: defaultdict[str, RepeatTally]
 
-    def verdicts(self, now: float) -> list[Verdict]:
-        found = [Verdict(group, self.spent(group, now), self.rule.limit) for group in self._tallies]
-        self._drop_empty()
-        return found
+    def _verdicts_of(self, group: str, now: float) -> list[Verdict]:
+        highest = self.spent(group, now)
+        return [] if self._is_empty(group) else [Verdict(group, highest, self.rule.limit)]
 
     def spent(self, group: str, now: float) -> int:
         return self._at(group, now).highest
@@ -148,32 +163,32 @@ class RateMeter(Meter):
 
     def __init__(self, rule: Rule, resumes: Mapping[str, Resume]) -> None:
         super().__init__(rule, resumes)
-        self._running: dict[str, list[tuple[str, Gauge]]] = {}
+        self._running: dict[str, dict[str, list[Gauge]]] = {}  # By source and group.
 
     def show(self, source: str, gauges: Iterable[Gauge], seen: float) -> None:
         """Replace a source's fleet with the one it began to list at `seen`."""
-        self._running[source] = [
-            (group, gauge)
-            for gauge in gauges
-            if (group := self.rule.group_of(gauge.labels)) is not None
-            and (group not in self.resumes or self.resumes[group].at <= seen)
-        ]
+        fleet: dict[str, list[Gauge]] = {}
+        for gauge in gauges:
+            group = self.rule.group_of(gauge.labels)
+            if group is not None and (group not in self.resumes or self.resumes[group].at <= seen):
+                fleet.setdefault(group, []).append(gauge)
+        self.changed |= dict.fromkeys([*self._running.get(source, ()), *fleet])
+        self._running[source] = fleet
 
-    def running(self) -> list[tuple[str, Gauge]]:
-        return [pair for pairs in self._running.values() for pair in pairs]
+    def running(self, group: str) -> list[Gauge]:
+        return [gauge for fleet in self._running.values() for gauge in fleet.get(group, ())]
 
-    def verdicts(self, now: float) -> list[Verdict]:
-        rates: Counter[str] = Counter()
-        for group, gauge in self.running():
-            rates[group] += gauge.hourly
-        return [Verdict(group, rate, self.rule.limit) for group, rate in rates.items()]
+    def _verdicts_of(self, group: str, now: float) -> list[Verdict]:
+        gauges = self.running(group)
+        return [Verdict(group, sum(gauge.hourly for gauge in gauges), self.rule.limit)] if gauges else []
 
     def clear(self, group: str) -> None:
-        for pairs in self._running.values():
-            pairs[:] = [pair for pair in pairs if pair[0] != group]
+        for fleet in self._running.values():
+            fleet.pop(group, None)
+        self.changed[group] = None
 
-    def is_estimate(self, now: float) -> bool:
-        return any(gauge.estimated for _, gauge in self.running())
+    def is_estimate(self, group: str, now: float) -> bool:
+        return any(gauge.estimated for gauge in self.running(group))
 
 
 def meter_for(rule: Rule, resumes: Mapping[str, Resume]) -> Meter:

@@ -20,13 +20,13 @@ class Stop:
     """How one target stands in one incident."""
 
     state: StopState = "stopping"
-    count: int = 0  # Things stopped so far; in a dry run, things that would be.
+    count: int = 0  # Resources stopped so far; in a dry run, those that would be.
     names: list[str] = field(default_factory=list)  # The first few of them.
     summary: str = ""  # "killed 5 processes"
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)  # How to start again what `resume` does not.
-    told: str = ""  # The `news` that the owner last heard.
+    told: str = ""  # The `news` that the owner last heard. The announcer writes it.
     pursued: list[str] = field(default_factory=list)  # Ids of the things that the latest sweep set out to stop.
 
     @property
@@ -45,12 +45,13 @@ class Incident:
     dry_run: bool = False
     each: str | None = None  # The label whose value `group` is.
     period: float | None = None
-    stops: dict[str, Stop] = field(default_factory=dict)
-    announced: bool = False
-    stopped_at: float | None = None  # When every target had first reported.
-    leak_told: int = 0  # The spend after the stop at the last alarm about it, in tenths of the limit.
-    acknowledged: bool = False
-    refusal: tuple[float, int] | None = None  # When a gateway last refused a call for it, and what that call needed.
+    # The rest changes while it is open. Each field's writer is named beside it.
+    stops: dict[str, Stop] = field(default_factory=dict)  # Enforcer
+    announced: bool = False  # Announcer
+    stopped_at: float | None = None  # Announcer: when every target had first reported.
+    leak_told: int = 0  # Announcer: the spend after the stop at the last alarm about it, in tenths of the limit.
+    acknowledged: bool = False  # Commands
+    refusal: tuple[float, int] | None = None  # Judge: when a gateway last refused a call, and what that call needed.
 
     @property
     def holds_something(self) -> bool:
@@ -87,18 +88,18 @@ class Delivery:
 
 @dataclass
 class RuleMemory:
-    """What one rule remembers, by group."""
+    """What one rule remembers, by group. `Resumes` writes the first and the last field, and `Judge` the others."""
 
     resumes: dict[str, Resume] = field(default_factory=dict)
     warned: dict[str, tuple[float | None, float]] = field(default_factory=dict)  # Period and percentage.
     tripped: dict[str, list[float]] = field(default_factory=dict)  # Periods.
     rehearsed: dict[str, list[float]] = field(default_factory=dict)  # Periods that tripped in a dry run.
-    blind_excused: list[str] = field(default_factory=list)  # Sources, until each reads again.
+    blind_excused: list[str] = field(default_factory=list)  # Sources that `when_blind` ignores until each reads again.
 
 
 @dataclass
 class SourceHealth:
-    """How well one source sees."""
+    """How the polls of one source are going."""
 
     state: Literal["starting", "ok", "blind"] = "starting"
     last_read: float | None = None
@@ -122,20 +123,23 @@ class ConfigIdentity:
 
 @dataclass
 class State:
-    revision: int = 0
-    last_incident: int = 0
-    last_letter: int = 0
-    incidents: list[Incident] = field(default_factory=list)
-    holds: dict[str, Hold] = field(default_factory=dict)
-    outbox: list[Delivery] = field(default_factory=list)
-    channel_errors: dict[str, str] = field(default_factory=dict)
-    marks: dict[str, RuleMemory] = field(default_factory=dict)
-    notices: dict[str, tuple[float, str]] = field(default_factory=dict)  # When last seen, and the text.
-    bought: dict[str, list[float]] = field(default_factory=dict)  # When paid alerts were sent, by allowance.
-    known: dict[str, dict[str, ConfigIdentity]] = field(
-        default_factory=dict
-    )  # By section, and a key that never changes.
-    crashes: list[float] = field(default_factory=list)  # Those of the last hour.
+    """Each field has one writer, named beside it, which calls `Store.touch` after a change.
+
+    Before any of them runs, `engine/renames.py` follows the config's renames through all the fields.
+    """
+
+    revision: int = 0  # Store
+    last_incident: int = 0  # Incidents
+    last_letter: int = 0  # Outbox: the id of the latest delivery.
+    incidents: list[Incident] = field(default_factory=list)  # Incidents
+    holds: dict[str, Hold] = field(default_factory=dict)  # Undo
+    outbox: list[Delivery] = field(default_factory=list)  # Outbox
+    channel_errors: dict[str, str] = field(default_factory=dict)  # Outbox
+    marks: dict[str, RuleMemory] = field(default_factory=dict)  # By rule. See its fields.
+    notices: dict[str, tuple[float, str]] = field(default_factory=dict)  # Notices: when last seen, and the text.
+    bought: dict[str, list[float]] = field(default_factory=dict)  # Outbox: when paid alerts were sent.
+    known: dict[str, dict[str, ConfigIdentity]] = field(default_factory=dict)  # renames: by section and lasting key.
+    crashes: list[float] = field(default_factory=list)  # announce_return: those of the last hour.
 
     def ledger_key(self, source: str) -> str:
         """What a source's charges are filed under, whatever it is called now."""

@@ -18,11 +18,19 @@ _FINE = 1 << 30  # Amounts are kept in these fractions, so that spreading one ov
 
 
 class RollingTally:
-    """The total of a window as it slides forward in small steps.
+    """The total of a window as it slides forward in small steps. A position is the number of the step where it ends.
 
-    As a function of where the window ends, that total is a broken line. Only the changes in its
-    slope are kept, as integers, so a charge of any length is a few additions and can be taken out
-    again exactly. Every position is a true window: the tally never reads higher than the truth.
+    Drawn against the position, the total is a line of straight pieces. Only its bends are kept: how much the slope
+    changes at a position. Take a window of 10 steps and a charge of 7 at step 100:
+
+        position   99  100  101  ...  109  110  111
+        total       0    7    7  ...    7    0    0
+        slope       0    7    0  ...    0   -7    0
+        bend            +7   -7             -7   +7
+
+    A charge that spans many steps also makes only a few bends. Adding it again with the other sign takes it out
+    exactly, since all are integers. Summing the bends gives the slopes, and summing those gives the totals. Every
+    position is a true window, so the tally never reads higher than the truth.
     """
 
     def __init__(self, within: float) -> None:
@@ -124,6 +132,9 @@ class PeriodTally:
         self.totals: defaultdict[float, int] = defaultdict(int)
         # Of each total, what was spent in the period's last `lag`, and so may be reported after its end.
         self.last_part: defaultdict[float, int] = defaultdict(int)
+
+    def __bool__(self) -> bool:
+        return bool(self.totals)
 
     def add(self, charge: Charge, amount: int, sign: int) -> None:
         start, end = self._period.around(charge.start)

@@ -64,8 +64,11 @@ def announce_return(context: Context, absence: Absence) -> None:
     """A moment's absence is no reason to text anyone, and a crash loop is reported once."""
     state, now = context.state, context.runtime.now()
     away = max(0, now - absence.since)
-    state.crashes = [at for at in state.crashes[-_CRASH_LOOP:] if abs(now - at) < HOUR] + [now] * absence.crashed
-    crashes = len(state.crashes) * absence.crashed
+    state.crashes = [at for at in state.crashes[-_CRASH_LOOP:] if abs(now - at) < HOUR]
+    if absence.crashed:
+        state.crashes.append(now)
+    context.store.touch()
+    crashes = len(state.crashes) if absence.crashed else 0
     level: Level = "warning" if away >= _GAP or crashes == _CRASH_LOOP else "info"
     if level == "info" and crashes != 1:
         log.log(
@@ -74,5 +77,6 @@ def announce_return(context: Context, absence: Absence) -> None:
         return
     headline = f"back after {'a crash' if crashes else 'a gap'}: nothing was watched for {duration(round(away))}"
     details = [f"It was last alive at {iso(absence.since)}, and is now reading what was spent since."]
-    details += ["It keeps crashing: see its log."] * (crashes >= _CRASH_LOOP)
+    if crashes >= _CRASH_LOOP:
+        details.append("It keeps crashing: see its log.")
     context.outbox.post(context.outbox.alert(level, headline, *details))

@@ -6,10 +6,10 @@ from contextlib import closing, contextmanager
 from functools import partial
 
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.errors import Failure
+from spend_watchdog.core.errors import Failure, Refusal
+from spend_watchdog.core.inbox import Command, Reply, Request
 from spend_watchdog.daemon import control
 from spend_watchdog.daemon.runtime import LiveRuntime
-from spend_watchdog.engine.commands import account
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.store import folder
 from spend_watchdog.store.store import Store
@@ -23,8 +23,9 @@ RunUntil = Callable[[Callable[[], bool]], None]
 @contextmanager
 def opened(config: Config, *, writable: bool = False) -> Iterator[tuple[Engine, RunUntil]]:
     """An engine that has started nothing, and a way to run what it is given until a condition holds."""
-    with closing(LiveRuntime()) as runtime, closing(Store(config.state_dir, writable=writable)) as store:
+    with closing(LiveRuntime()) as runtime, closing(Store.open(config.state_dir, writable=writable)) as store:
         engine = Engine(config, store, runtime)
+        engine.load()
 
         def run_until(done: Callable[[], bool]) -> None:
             while not done():
@@ -34,7 +35,7 @@ def opened(config: Config, *, writable: bool = False) -> Iterator[tuple[Engine, 
             yield engine, run_until
 
 
-def submit(config: Config, request: control.Request) -> control.Reply:
+def submit(config: Config, request: Request) -> Reply:
     """Ask the daemon, or with none running do it here."""
     folder.prepare(config.state_dir)
     give_up = time.monotonic() + _REPLY_WAIT
@@ -50,7 +51,7 @@ def submit(config: Config, request: control.Request) -> control.Reply:
             time.sleep(0.1)
 
 
-def _ask(config: Config, request: control.Request) -> control.Reply | None:
+def _ask(config: Config, request: Request) -> Reply | None:
     """None if the daemon ended without answering."""
     try:
         sent = control.send(config.state_dir, request)
@@ -67,19 +68,18 @@ def _ask(config: Config, request: control.Request) -> control.Reply | None:
     return reply
 
 
-def _do_here(engine: Engine, run_until: RunUntil, request: control.Request) -> control.Reply:
-    def settled() -> bool:
-        engine.enforcer.release()
-        return engine.enforcer.settled
+def _do_here(engine: Engine, run_until: RunUntil, request: Request) -> Reply:
+    replies: list[Reply] = []
 
-    context = engine.context
-    if isinstance(request, control.AckRequest):
-        lines, complete = control.acknowledge(context, request).lines, True
-    else:
-        resumed = engine.resume(request)
-        run_until(settled)
-        lines, complete = account(context, resumed)
-    context.store.save()
-    if not context.store.state_is_saved:
-        raise Failure(f"cannot write in {context.config.state_dir}: {context.store.trouble}")
-    return control.Reply([*lines, "No daemon is running, so nothing is being watched."], 0 if complete else 1)
+    def answered() -> bool:
+        engine.step_commands()
+        return bool(replies)
+
+    engine.inbox.send(Command(request, replies.append))
+    run_until(answered)
+    (reply,), store = replies, engine.context.store
+    if reply.status == 2:
+        raise Refusal("\n".join(reply.lines))
+    if not store.state_is_saved:
+        raise Failure(f"cannot write in {store.dir}: {store.trouble}")
+    return Reply([*reply.lines, "No daemon is running, so nothing is being watched."], reply.status)

@@ -3,15 +3,12 @@
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from queue import Empty, SimpleQueue
 from threading import Event, Lock, Thread
 from typing import Any
-
-from apscheduler.executors.debug import DebugExecutor
-from apscheduler.jobstores.base import JobLookupError
-from apscheduler.schedulers.background import BackgroundScheduler
 
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import duration
@@ -39,11 +36,8 @@ class LiveRuntime:
         self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._jobs: set[_Job] = set()
         self._stuck: Counter[str] = Counter()
-        # Jobs only start a thread, so they run inline. A pool's threads would block the exit.
-        self._scheduler = BackgroundScheduler(
-            timezone=UTC, executors={"default": DebugExecutor()}, job_defaults={"misfire_grace_time": None}
-        )
-        self._scheduler.start()
+        self._waiting: list[Event] = []  # Workers whose posts have run, and who wait for the pass to end.
+        self._scheduler: Any = None
 
     def now(self) -> float:
         return time.time()
@@ -60,25 +54,25 @@ class LiveRuntime:
             self._launch(job)
         else:
             when = datetime.now(UTC) + timedelta(seconds=delay)
-            job.scheduled = self._scheduler.add_job(self._launch_if_due, "date", run_date=when, args=[job])
+            job.scheduled = self._scheduled(job, when)
 
     def post(self, call: Callable[[], None], wait: float = 0) -> None:
         if not wait:
             self._calls.put(call)  # Safe in a signal handler, too.
             return
-        finished = Event()
+        saved = Event()
 
-        def call_and_tell() -> None:
-            try:
-                call()
-            finally:
-                finished.set()
+        def call_and_wait() -> None:
+            self._waiting.append(saved)
+            call()
 
-        self._calls.put(call_and_tell)
-        finished.wait(wait)
+        self._calls.put(call_and_wait)
+        saved.wait(wait)
 
     def turn(self, timeout: float) -> None:
-        """Wait up to `timeout` for something to arrive, and run all that has."""
+        """Wait up to `timeout` for something to arrive, and run all that has. Make a pass between two turns."""
+        while self._waiting:
+            self._waiting.pop().set()
         try:
             self._calls.get(timeout=timeout)()
         except Empty:
@@ -89,7 +83,20 @@ class LiveRuntime:
         self._supervise()
 
     def close(self) -> None:
-        self._scheduler.shutdown(wait=False)
+        if self._scheduler:
+            self._scheduler.shutdown(wait=False)
+
+    def _scheduled(self, job: _Job, when: datetime) -> Any:
+        if self._scheduler is None:  # Only now, since most commands never wait for anything.
+            from apscheduler.executors.debug import DebugExecutor
+            from apscheduler.schedulers.background import BackgroundScheduler
+
+            # Jobs only start a thread, so they run inline. A pool's threads would block the exit.
+            self._scheduler = BackgroundScheduler(
+                timezone=UTC, executors={"default": DebugExecutor()}, job_defaults={"misfire_grace_time": None}
+            )
+            self._scheduler.start()
+        return self._scheduler.add_job(self._launch_if_due, "date", run_date=when, args=[job])
 
     def _supervise(self) -> None:
         now = time.monotonic()
@@ -105,10 +112,8 @@ class LiveRuntime:
     def _take_over(self, job: _Job) -> None:
         """The scheduler follows the wall clock: when that steps back, it falls silent without a word."""
         self._launch(job)
-        try:
+        with suppress(KeyError):  # The scheduler has got to it after all.
             job.scheduled.remove()
-        except JobLookupError:
-            return
 
     def _launch_if_due(self, job: _Job) -> None:
         if time.monotonic() > job.due - _OVERDUE:  # Otherwise the wall clock has stepped forward.
@@ -139,19 +144,21 @@ class LiveRuntime:
 
 
 class Lease:
-    """Once ended, jobs that are scheduled never start, and those under way are not heard from.
+    """One engine's use of the runtime, so that a reload can end it with jobs still out.
+
+    Once ended, jobs that are scheduled never start, and those under way are not heard from.
 
     What they post still runs: a sweep that has begun must be able to write down what it changes.
     """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._under_way: set[object] = set()
+        self._due: dict[object, float] = {}  # By job, until it is done.
         self.ended = False
 
     @property
     def idle(self) -> bool:
-        return not self._under_way
+        return all(due > self.monotonic() for due in self._due.values())
 
     def now(self) -> float:
         return self._runtime.now()
@@ -163,18 +170,16 @@ class Lease:
         self, name: str, work: Callable[[], T], done: Callable[[T | Failure], None], deadline: float, delay: float = 0
     ) -> None:
         def work_unless_ended() -> T:
-            self._under_way.add(work)
             if self.ended:
                 raise Failure("the config was reloaded")
             return work()
 
         def done_unless_ended(result: T | Failure) -> None:
-            self._under_way.discard(work)
+            del self._due[done_unless_ended]
             if not self.ended:
                 done(result)
 
-        if delay <= 0:
-            self._under_way.add(work)
+        self._due[done_unless_ended] = self.monotonic() + delay
         self._runtime.start(name, work_unless_ended, done_unless_ended, deadline, delay)
 
     def post(self, call: Callable[[], None], wait: float = 0) -> None:

@@ -17,6 +17,7 @@ from spend_watchdog.daemon.control import STATUS, Control
 from spend_watchdog.daemon.heartbeat import Heartbeat, announce_return
 from spend_watchdog.daemon.runtime import Lease, LiveRuntime
 from spend_watchdog.engine.engine import Engine
+from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.engine.pricing import PriceUpdater
 from spend_watchdog.engine.snapshot import snapshot
 from spend_watchdog.store import folder
@@ -24,9 +25,9 @@ from spend_watchdog.store.store import Store
 
 
 class Notifier:
-    def __init__(self) -> None:
-        # Taken out of the environment, so that no command that a target runs can speak for the daemon.
-        address = os.environ.pop("NOTIFY_SOCKET", "")
+    """systemd's notify protocol: one datagram for each message."""
+
+    def __init__(self, address: str) -> None:
         self._address = "\0" + address[1:] if address.startswith("@") else address
 
     def send(self, message: str) -> None:
@@ -51,7 +52,6 @@ _HANDOVER_WAIT = 3  # For jobs under way. After that the next engine does them a
 class Service:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._notifier = Notifier()
         self._metrics: Metrics | None = None
         self._ending = False
         self._reloads = 0
@@ -59,6 +59,8 @@ class Service:
         self._refused: str | None = None
 
     def run(self) -> None:
+        # Taken out of the environment, so that no command that a target runs can speak for the daemon.
+        self._notifier = Notifier(os.environ.pop("NOTIFY_SOCKET", ""))
         state_dir = self._config.state_dir
         folder.prepare(state_dir)
         if pid := folder.daemon_pid(state_dir):
@@ -67,9 +69,13 @@ class Service:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, lambda *_: self._runtime.post(self._end))
             signal.signal(signal.SIGHUP, lambda *_: self._runtime.post(self._reload))
-            with folder.writing(state_dir, wait=5) as lock, closing(Store(state_dir, writable=True)) as self._store:
+            with (
+                folder.writing(state_dir, wait=5) as lock,
+                closing(Store.open(state_dir, writable=True)) as self._store,
+            ):
                 with suppress(OSError):
                     folder.discard(state_dir / STATUS)
+                self._listeners = Listeners(self._runtime)
                 self._begin()
                 with folder.announced(state_dir, lock) as (absence, self._pulse):
                     if absence:
@@ -84,11 +90,11 @@ class Service:
     def _end(self) -> None:
         self._ending = True
 
-    def _begin(self) -> None:
+    def _begin(self, previous: Engine | None = None) -> None:
         config, self._lease = self._config, Lease(self._runtime)
-        self._engine = Engine(config, self._store, self._lease)
+        self._engine = Engine(config, self._store, self._lease, self._listeners)
         self._heartbeat = Heartbeat(self._engine.context)
-        self._engine.shielded(self._engine.start)
+        self._engine.start(previous)
         self._prices = PriceUpdater(self._engine.context)
         self._prices.start()
         if self._metrics and self._metrics.address != config.metrics:
@@ -105,27 +111,26 @@ class Service:
 
     def _watch(self) -> None:
         runtime, state = self._runtime, self._store.state
-        mailbox = Control(self._config.state_dir, self._engine)
+        control = Control(self._config.state_dir, self._listeners.inbox)
         published, tick = float("-inf"), 0.0
         while not self._ending:
             self._engine.shielded(partial(runtime.turn, tick))
             if self._next and (self._lease.idle or runtime.monotonic() >= self._next[1]):
                 self._hand_over(self._next[0])
-                mailbox.engine = self._engine
-            for step in (mailbox.open_requests, self._engine.step, self._heartbeat.step):
+            for step in (control.take_requests, self._engine.step, self._heartbeat.step):
                 self._engine.shielded(step)
             tick = _TICK if state.incidents or state.outbox or state.holds or self._next else _IDLE_TICK
-            if mailbox.has_replies or runtime.monotonic() >= published + _PUBLISH_EVERY:
-                self._publish(mailbox)
+            if control.replies or runtime.monotonic() >= published + _PUBLISH_EVERY:
+                self._publish(control)
                 # Only a finished pass feeds systemd's watchdog, so a hung loop is restarted.
                 self._notifier.send("WATCHDOG=1" if published > 0 else "READY=1\nWATCHDOG=1")
                 published = runtime.monotonic()
             else:
                 tick = _PUBLISH_EVERY
-            if mailbox.has_replies:
-                mailbox.reply()
+            if self._engine.judge.is_behind:
+                tick = 0
 
-    def _publish(self, mailbox: Control) -> None:
+    def _publish(self, control: Control) -> None:
         seen = snapshot(self._engine, running=True)
         seen.faults += filter(None, [self._refused, self._heartbeat.error])
         seen.warnings += filter(None, [self._prices.error])
@@ -133,7 +138,7 @@ class Service:
             self._metrics.show(seen)
             seen.faults += filter(None, [self._metrics.error])
         self._pulse()
-        mailbox.publish(seen)
+        control.publish(seen)
 
     def _reload(self) -> None:
         """The file is read off the loop, and the old config keeps watch until the new one is known to be good."""
@@ -154,10 +159,10 @@ class Service:
     def _hand_over(self, config: Config) -> None:
         self._lease.ended = True
         self._engine.enforcer.cancel()
-        self._engine.close()
+        self._engine.close(successor=config)
         self._config, self._next = config, None
         log.info("reloaded %s", config.path)
-        self._begin()
+        self._begin(previous=self._engine)
 
 
 def _load_again(running: Config) -> Config:

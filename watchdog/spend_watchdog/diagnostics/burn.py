@@ -24,7 +24,7 @@ def burns(config: Config, seen: Snapshot, now: float) -> dict[str, Burn]:
     """Worked out when asked, so that it costs the daemon nothing. Rules that are idle or unknown are left out."""
     found = {}
     try:
-        with closing(Store(config.state_dir, writable=False)) as store:
+        with closing(Store.open(config.state_dir, writable=False)) as store:
             for name, view in seen.rules.items():
                 if (rule := config.rules.get(name)) and rule.measure == view.measure not in ("rate", "repeats"):
                     pace = sum(_pace(config, store.ledger, rule, view.group, source, now) for source in rule.sources)

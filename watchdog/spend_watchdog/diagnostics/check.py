@@ -37,7 +37,8 @@ class TargetCheck:
 def check(config: Config) -> tuple[Snapshot, dict[str, TargetCheck]]:
     running = folder.daemon_pid(config.state_dir) is not None
     with opened(config) as (engine, run_until):
-        engine.judge.reconcile()
+        engine.judge.close_outdated()
+        engine.enforcer.follow_rules()
         checker = _Checker(engine, run_until)
         checker.read(config.sources)  # First, since a poll may bind the name of a key that a target lists.
         targets = checker.targets()

@@ -45,12 +45,14 @@ def status(config: Config) -> Snapshot:
 
 def unread(config: Config) -> Snapshot:
     """The config alone, with nothing read: not even the state."""
-    with closing(LiveRuntime()) as runtime, closing(Store(None, writable=False)) as store:
+    with closing(LiveRuntime()) as runtime, closing(Store.open(None, writable=False)) as store:
         try:
             running = folder.daemon_pid(config.state_dir) is not None
         except Failure:
             running = False
-        return snapshot(Engine(config, store, runtime), running=running)
+        engine = Engine(config, store, runtime)
+        engine.load()
+        return snapshot(engine, running=running)
 
 
 def idle_rules(config: Config) -> list[str]:

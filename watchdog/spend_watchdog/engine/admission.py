@@ -10,9 +10,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from spend_watchdog.clients.prices import Pricer
+from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.meters import ChargeMeter, RepeatMeter
-from spend_watchdog.core.ports import Notice, Reading
+from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.rules import Verdict
 from spend_watchdog.core.state import Incident
 from spend_watchdog.core.units import as_number
@@ -20,13 +21,13 @@ from spend_watchdog.core.windows import TURN
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.judge import Judge
 from spend_watchdog.engine.polling import Poller
-from spend_watchdog.gateway.calls import Call, Gate, Settlement, Ticket
+from spend_watchdog.gateway.calls import BudgetQuery, Call, Gate, Settled, Settlement, Ticket
 from spend_watchdog.gateway.estimates import Costs, Estimate
 from spend_watchdog.gateway.history import ModelHistory
 
 _IN_FLIGHT, _HISTORY = "call ", "model "  # Keys of the memo start with these.
 _RIGHT_OF_WAY = 0.25  # For this long after a trip, calls stand still and leave the processor to the stop.
-_SYNC_EVERY = 1
+_LATEST = 10  # Only the latest few incidents can be that new.
 
 
 class _Budget(NamedTuple):
@@ -49,29 +50,40 @@ class Admission:
         self._pollers = pollers
         self._judge = judge
         self._costs = Costs(Pricer(context.config), context.config.prices)
-        self._gates = {name: poller.source for name, poller in pollers.items() if isinstance(poller.source, Gate)}
         self._waiting: dict[Ticket, list[_Budget]] = {}  # In the order of arrival.
         self._flights: dict[Ticket, _Flight] = {}
         self._reserved: Counter[_Budget] = Counter()
         self._answers: list[tuple[Ticket, str | None]] = []
-        self._unwritten = False
-        self._sync_due: float | None = None
         self._started = False
-        self.asked = self.stopping = False
+        self.asked = False  # Whether any call has come.
         self.shut: str | None = None  # While set, the reason for refusing every call.
 
-    def start(self) -> None:
-        self._started = True
-        self._charge_reservations()
-        for name, gate in self._gates.items():
-            gate.open(name, self, self._context.runtime.post)
+    def take_over(self, previous: "Admission") -> None:
+        """After a reload, the calls that are waiting or in flight count against the new rules."""
+        self._answers = previous._answers
+        for ticket in previous._waiting:
+            self.ask(ticket)
+        for ticket, flight in previous._flights.items():
+            self._flights[ticket] = flight._replace(budgets=list(self._budgets(ticket.call)))
+            self._reserved.update(self._claims(self._flights[ticket]))
 
-    def close(self) -> None:
-        """Call once the gates are closed. What they still have to say about their calls is not heard."""
-        self._waiting.clear()
-        self._flights.clear()
+    def close(self, successor: Config | None) -> None:
+        """Call once the gateways that `successor` does not keep are closed."""
+        sources = self._context.config.sources
+        kept = {name for name in sources if successor and successor.sources.get(name) == sources[name]}
+        self._waiting = {ticket: each for ticket, each in self._waiting.items() if ticket.call.source in kept}
+        self._flights = {ticket: each for ticket, each in self._flights.items() if ticket.call.source in kept}
         if self._started:
-            self._charge_reservations()
+            self.charge_cut_off()
+
+    def receive(self, message: object) -> None:
+        match message:
+            case Ticket():
+                self.ask(message)
+            case Settled(ticket, settlement):
+                self.settle(ticket, settlement)
+            case BudgetQuery(call, answer):
+                answer(self.budget(call))
 
     def ask(self, ticket: Ticket) -> None:
         """The answer comes in a later step."""
@@ -99,9 +111,6 @@ class Admission:
         if Estimate(cost.usd, tokens).exceeds(flight.ceiling):
             self._forecast_again(call, now)
 
-    def warn(self, source: str, notice: Notice) -> None:
-        self._pollers[source].announce([notice])
-
     def budget(self, call: Call) -> dict[str, Any]:
         """How each rule that would judge this call stands."""
         rules, now = {}, self._context.runtime.now()
@@ -124,11 +133,11 @@ class Admission:
                 queued.update(budgets)
 
     def answer(self) -> None:
-        """Write this step's reservations in one transaction, and only then let their calls go."""
+        """Let this pass's calls go. Call it once their reservations are written."""
+        incidents, inbox = self._context.state.incidents, self._context.listeners.inbox
         now = self._context.runtime.now()
-        self.stopping = any(_being_stopped(incident, now) for incident in self._context.state.incidents)
-        if not self.stopping:
-            self._write()
+        inbox.stopping = any(_being_stopped(incident, now) for incident in incidents[-_LATEST:])
+        if not inbox.stopping:
             answers, self._answers = self._answers, []
             for ticket, refusal in answers:
                 ticket.answer(refusal)
@@ -197,23 +206,25 @@ class Admission:
 
     def _holding(self, budgets: list[_Budget]) -> str | None:
         """The headline of an incident that holds a stop. Until it is resumed, not even a small call passes."""
-        for incident in () if self._context.config.dry_run else self._context.state.incidents:
-            if incident.holds_something and any(
-                budget.rule == incident.rule and (budget.group == incident.group or incident.cause == "blind")
-                for budget in budgets
-            ):
-                return incident.headline
+        find = self._context.incidents.find
+        for budget in () if self._context.config.dry_run else budgets:
+            for incident in (find(budget.rule, budget.group), find(budget.rule, cause="blind")):
+                if incident and incident.holds_something:
+                    return incident.headline
         return None
 
     def _history(self, call: Call) -> ModelHistory:
         memo = self._context.store.ledger.memo(call.source).get(_HISTORY + call.model)
         return ModelHistory.from_memo(memo) if memo else ModelHistory(call.model)
 
-    def _charge_reservations(self) -> None:
-        for name in self._gates:
+    def charge_cut_off(self) -> None:
+        """A reservation whose call is no longer in flight will never be settled, so it becomes the call's charge."""
+        self._started = True
+        in_flight = {_IN_FLIGHT + flight.id for flight in self._flights.values()}
+        for name in (name for name, poller in self._pollers.items() if isinstance(poller.source, Gate)):
             reading = Reading()
             for key, kept in self._context.store.ledger.memo(name).items():
-                if key.startswith(_IN_FLIGHT):
+                if key.startswith(_IN_FLIGHT) and key not in in_flight:
                     time, usd, tokens, tags = kept
                     id = key.removeprefix(_IN_FLIGHT)
                     reading.charges.append(Charge(id, time, time, usd, tokens, 1, labels(**tags), estimated=True))
@@ -222,17 +233,7 @@ class Admission:
                 self._file(name, reading)
 
     def _file(self, source: str, reading: Reading) -> None:
-        self._unwritten = True
         self._pollers[source].take(reading, self._context.runtime.now())
-
-    def _write(self) -> None:
-        store, now = self._context.store, self._context.runtime.monotonic()
-        if self._unwritten:
-            store.save_ledger_unsynced()
-            self._unwritten, self._sync_due = False, self._sync_due or now + _SYNC_EVERY
-        if self._sync_due and now >= self._sync_due:
-            self._sync_due = None
-            store.save(health=True)
 
 
 def _being_stopped(incident: Incident, now: float) -> bool:

@@ -13,7 +13,6 @@ from spend_watchdog.engine.context import Context
 _WAIT_FOR_STOPS = 1.5
 _FREE_FOLLOW_UPS = 3  # For each incident. A stop that keeps flapping is then reported at intervals.
 _FLAP_INTERVAL = 15 * MINUTE
-_MOST_INCIDENTS = 10  # Named in one alert.
 
 Compose = Callable[[Sequence[Incident]], Alert]
 
@@ -24,17 +23,21 @@ class Announcer:
         self._waiting_since: float | None = None
         self._follow_ups: Counter[int] = Counter()
         self._quiet_until: dict[int, float] = {}
+        self._seen_changes = -1
 
     def step(self) -> None:
         context = self._context
-        for incident in context.state.incidents:
-            if incident.stopped_at is None and not _stopping(incident):
-                incident.stopped_at = context.runtime.now()
-                context.totals.watch_for_leak(incident)
-        self._announce_trips()
-        self._follow_up()
-        for incident in context.state.incidents:
-            self._announce_leak(incident)
+        if context.store.changes != self._seen_changes or self._waiting_since is not None:
+            for incident in context.incidents:
+                if incident.stopped_at is None and not _stopping(incident):
+                    incident.stopped_at = context.runtime.now()
+                    context.totals.watch_for_leak(incident)
+                    context.store.touch()
+            self._announce_trips()
+            self._follow_up()
+            self._seen_changes = context.store.changes
+        for incident, leak in context.totals.new_leaks():
+            self._announce_leak(incident, leak)
 
     def flush(self) -> None:
         """Announce now what still waits for its stops."""
@@ -43,6 +46,7 @@ class Announcer:
     def _announce_trips(self, wait: float = _WAIT_FOR_STOPS) -> None:
         new = [incident for incident in self._context.state.incidents if not incident.announced]
         if not new:
+            self._waiting_since = None
             return
         now = self._context.runtime.monotonic()
         if self._waiting_since is None:
@@ -50,10 +54,13 @@ class Announcer:
         if any(map(_stopping, new)) and now - self._waiting_since < wait:
             return
         self._waiting_since = None
-        tops = {incident.id: self._top(incident) for incident in new[:_MOST_INCIDENTS]}
+        tops: dict[int, str | None] = {}
 
         def compose(incidents: Sequence[Incident]) -> Alert:
-            top = next((line for incident in incidents if (line := tops.get(incident.id))), None)
+            first = next((incident for incident in incidents if incident.cause == "limit"), incidents[0])
+            if first.id not in tops:
+                tops[first.id] = self._top(first)
+            top = tops[first.id]
             return self._alert("critical", [incident.headline for incident in incidents], incidents, top)
 
         self._send(new, compose)
@@ -74,7 +81,8 @@ class Announcer:
             self._send(changed, self._update)
         for incident in changed:
             self._follow_ups[incident.id] += 1
-            self._quiet_until[incident.id] = now + _FLAP_INTERVAL * (self._follow_ups[incident.id] >= _FREE_FOLLOW_UPS)
+            flapping = self._follow_ups[incident.id] >= _FREE_FOLLOW_UPS
+            self._quiet_until[incident.id] = now + _FLAP_INTERVAL if flapping else now
 
     def _update(self, incidents: Sequence[Incident]) -> Alert:
         news = [stop for incident in incidents for stop in incident.stops.values() if stop.news != stop.told]
@@ -86,16 +94,16 @@ class Announcer:
         word = "a stop has failed" if level == "critical" else "update"
         return self._alert(level, [f"{self._title(incident)}: {word}" for incident in incidents], incidents)
 
-    def _announce_leak(self, incident: Incident) -> None:
+    def _announce_leak(self, incident: Incident, leak: int) -> None:
         context = self._context
-        rule, leak = context.config.rules.get(incident.rule), context.totals.leak(incident)
-        if rule is None or not leak or leak * 10 < rule.limit * max(1, 2 * incident.leak_told):
+        rule = context.config.rules.get(incident.rule)
+        if rule is None or leak * 10 < rule.limit * max(1, 2 * incident.leak_told):
             return
         # Counted in tenths of the limit: 1, 2, 4, 8, ...
         incident.leak_told = 1 << ((leak * 10 // rule.limit).bit_length() - 1)
         unit = "" if rule.measure == "spend" else f" {rule.measure}"
         headline = f"{self._title(incident)} is still spending: {quantity(rule.measure, leak)}{unit} since the stop"
-        context.journal(incident.id, "leak", headline)
+        context.incidents.note(incident.id, "leak", headline)
         details = [
             "The stop has not ended the spend: its targets miss something.",
             *filter(None, [self._top(incident)]),
@@ -113,6 +121,7 @@ class Announcer:
         for incident in incidents:
             for stop in incident.stops.values():
                 stop.told = stop.news
+        context.store.touch()
 
     def _alert(
         self, level: Level, headlines: list[str], incidents: Sequence[Incident], top: str | None = None
@@ -127,12 +136,10 @@ class Announcer:
         notes = [f"{name}: {note}" for name, stop in stops for note in stop.notes]
         brief = [messages.stop_line(name, stop, brief=True) for name, stop in stops]
         held = [incident for incident in incidents if incident.holds_something and context.store.dir]
-        if len(headlines) > _MOST_INCIDENTS:
-            headlines = [*headlines[:_MOST_INCIDENTS], f"And {len(headlines) - _MOST_INCIDENTS:,} more."]
         return Alert(
             level=level,
             host=context.outbox.host,
-            headlines=tuple(headlines),
+            headlines=tuple(messages.first_few(headlines)),
             details=(*_first(details), *closing, *_first(notes)),
             brief=(*_first(brief), *closing, *_first(notes)),
             commands=tuple(messages.resume_commands(context.config, held, context.runtime.now())),
@@ -156,4 +163,4 @@ def _stopping(incident: Incident) -> bool:
 
 
 def _first(lines: list[str]) -> list[str]:
-    return list(dict.fromkeys(lines))[: 2 * _MOST_INCIDENTS]
+    return list(dict.fromkeys(lines))[: 2 * messages.MOST_LINES]

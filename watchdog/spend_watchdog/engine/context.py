@@ -1,37 +1,37 @@
 """What the parts of the engine share."""
 
-import logging
 from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import KEY_IDS
 from spend_watchdog.core.state import Incident, State
+from spend_watchdog.engine.incidents import Incidents
+from spend_watchdog.engine.listeners import Listeners
+from spend_watchdog.engine.notices import Notices
 from spend_watchdog.engine.outbox import Outbox
+from spend_watchdog.engine.resumes import Resumes
 from spend_watchdog.engine.rule_totals import RuleTotals
 from spend_watchdog.engine.runtime import Runtime
-from spend_watchdog.store.journal import JournalLine
 from spend_watchdog.store.store import Store
 
-log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
 class Context:
-    config: Config
-    store: Store
-    runtime: Runtime
-    totals: RuleTotals
-    outbox: Outbox
+    def __init__(self, config: Config, store: Store, runtime: Runtime, listeners: Listeners) -> None:
+        self.config = config
+        self.store = store
+        self.runtime = runtime
+        self.listeners = listeners
+        self.incidents = Incidents(store, runtime)
+        self.notices = Notices(store, runtime)
+        self.resumes = Resumes(store, runtime)
+        self.totals = RuleTotals(config, store)
+        self.outbox = Outbox(config, store, runtime, listeners)
 
     @property
     def state(self) -> State:
+        """Any part may read it. Each field says which one part writes it."""
         return self.store.state
-
-    def journal(self, incident: int, event: str, detail: str, target: str | None = None) -> None:
-        self.store.journal.note(JournalLine(self.runtime.now(), incident, target, event, detail))
-        log.info("incident %d: %s%s: %s", incident, f"{target} " if target else "", event, detail)
 
     def names(self) -> Mapping[str, str]:
         """Label values, such as key ids, to what their owner calls them."""
@@ -44,9 +44,3 @@ class Context:
     def channels_of(self, incident: Incident) -> tuple[str, ...]:
         rule = self.config.rules.get(incident.rule)
         return rule.alert if rule else tuple(self.config.alerts)
-
-    def close(self, incident: Incident, why: str) -> None:
-        self.state.incidents.remove(incident)
-        self.totals.forget_leak(incident)
-        self.store.journal.close(incident, self.runtime.now())
-        self.journal(incident.id, "closed", why)

@@ -3,6 +3,7 @@
 The first stop, a retry, recovery from a crash and the stop of a respawn are all the same sweep.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,8 +18,7 @@ from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.undo import Undo
 
 _RETRY_AFTER = 5
-
-_Key = tuple[str, str | None]
+_MOST_AT_ONCE = 64  # Sweeps of one target. Each takes a thread, and thousands of keys may trip together.
 
 
 @dataclass
@@ -27,10 +27,16 @@ class _Lane:
 
     target: str
     only: str | None
+    incidents: list[Incident] = field(default_factory=list)  # The open ones that need it.
     due: float = 0
-    incidents: list[Incident] = field(default_factory=list)  # Those of the latest sweep.
+    newest_swept: int = 0  # The highest id among the incidents of its latest sweep.
     cancel: Event | None = None  # Present while a sweep is under way.
-    fresh: bool = True  # That sweep is the first for one of its incidents.
+    first: bool = True  # That sweep is the first for one of its incidents.
+    last_found: object = None  # What the latest sweep found, if it had nothing to do.
+
+    @property
+    def has_new_incident(self) -> bool:
+        return self.incidents[-1].id > self.newest_swept
 
 
 class Enforcer:
@@ -38,78 +44,92 @@ class Enforcer:
         self._context = context
         config = context.config
         self.targets: dict[str, Target] = {name: target.build(config) for name, target in config.targets.items()}
-        self.holds = Undo(context, self.targets)
-        self._lanes: dict[_Key, _Lane] = {}
+        self.undo = Undo(context, self.targets)
+        self._lanes: dict[tuple[str, str | None], _Lane] = {}
+        self._under_way: list[_Lane] = []
+        self._seen: tuple[int, int] | None = None  # How the incidents stood when the lanes were laid out.
+        self._due = 0.0  # When a lane next needs a look.
 
     @property
     def settled(self) -> bool:
         """Whether all that follows from closing an incident has been done, or tried."""
-        return self.holds.settled and not any(lane.cancel and lane.cancel.is_set() for lane in self._lanes.values())
+        return self.undo.settled and not any(lane.cancel and lane.cancel.is_set() for lane in self._under_way)
+
+    def follow_rules(self) -> None:
+        """Give the incidents of an earlier run the targets that their rules have now."""
+        for incident in self._context.incidents:
+            if rule := self._context.config.rules.get(incident.rule):
+                incident.stops = {name: incident.stops.get(name, Stop()) for name in rule.stop}
+            for name in incident.stops.keys() - self.targets.keys():
+                incident.stops[name].state = "failed"
+                incident.stops[name].problems = ["this target is no longer in the config"]
+        self._context.store.touch()
 
     def sweep(self) -> None:
-        wanted = self._wanted()
-        for key, lane in list(self._lanes.items()):
-            if key not in wanted:
-                if lane.cancel:
-                    lane.cancel.set()
-                else:
-                    del self._lanes[key]
-        now = self._context.runtime.monotonic()
-        for key, incidents in wanted.items():
-            lane = self._lanes.setdefault(key, _Lane(*key))
-            fresh = not {i.id for i in incidents} <= {i.id for i in lane.incidents}
-            if lane.cancel is None and (fresh or now >= lane.due) and not self.holds.undoing(self._type(lane)):
-                lane.fresh = fresh
-                self._begin(lane, incidents)
+        state, now = self._context.state, self._context.runtime.monotonic()
+        if self._seen != (standing := (state.last_incident, len(state.incidents))):
+            self._seen, self._due = standing, now
+            self._lay_out_lanes()
+        if now < self._due:
+            return
+        busy = Counter(lane.target for lane in self._under_way)
+        waiting = [lane for lane in self._lanes.values() if lane.cancel is None and lane.incidents]
+        for lane in sorted((lane for lane in waiting if lane.due <= now), key=lambda lane: lane.due):
+            if busy[lane.target] < _MOST_AT_ONCE and not self.undo.is_undoing(self._type(lane)):
+                busy[lane.target] += 1
+                self._begin(lane)
+        self._due = min((lane.due for lane in waiting), default=float("inf"))
 
     def release(self) -> None:
-        # A cancelled sweep may yet change a thing, and a fresh one may claim it.
-        lanes = (lane for lane in self._lanes.values() if lane.cancel and (lane.fresh or lane.cancel.is_set()))
-        self.holds.release(busy={self._type(lane) for lane in lanes})
+        # A cancelled sweep may yet change a resource, and an incident's first sweep may claim it.
+        lanes = (lane for lane in self._under_way if lane.first or (lane.cancel and lane.cancel.is_set()))
+        self.undo.release(busy={self._type(lane) for lane in lanes})
 
     def cancel(self) -> None:
         """Tell the sweeps under way to do no more harm."""
-        for lane in self._lanes.values():
+        for lane in self._under_way:
             if lane.cancel:
                 lane.cancel.set()
 
     def _type(self, lane: _Lane) -> str:
         return self._context.config.targets[lane.target].type
 
-    def _wanted(self) -> dict[_Key, list[Incident]]:
-        wanted: dict[_Key, list[Incident]] = {}
-        for incident in self._context.state.incidents:
-            for name, stop in incident.stops.items():
-                if name in self.targets:
-                    narrowed = incident.each is not None and incident.each == self.targets[name].narrows_by
-                    wanted.setdefault((name, incident.group if narrowed else None), []).append(incident)
-                else:
-                    stop.state, stop.problems = "failed", ["this target is no longer in the config"]
-        return wanted
+    def _lay_out_lanes(self) -> None:
+        for lane in self._lanes.values():
+            lane.incidents = []
+        for incident in self._context.incidents:
+            for name in filter(self.targets.__contains__, incident.stops):
+                narrowed = incident.each is not None and incident.each == self.targets[name].narrows_by
+                if (key := (name, incident.group if narrowed else None)) not in self._lanes:
+                    self._lanes[key] = _Lane(*key)
+                self._lanes[key].incidents.append(incident)
+        for key, lane in list(self._lanes.items()):
+            if lane.incidents:
+                lane.due = 0 if lane.has_new_incident else lane.due
+            elif lane.cancel:
+                lane.cancel.set()
+            else:
+                del self._lanes[key]
 
-    def _begin(self, lane: _Lane, incidents: list[Incident]) -> None:
-        context, target = self._context, self.targets[lane.target]
-        lane.incidents, lane.cancel = incidents, Event()
+    def _begin(self, lane: _Lane) -> None:
+        context, target, incidents = self._context, self.targets[lane.target], lane.incidents
+        lane.first, lane.newest_swept, lane.cancel = lane.has_new_incident, incidents[-1].id, Event()
         lane.due = context.runtime.monotonic() + context.config.targets[lane.target].every
+        self._under_way.append(lane)
         own = [incident.stops[lane.target] for incident in incidents]  # A reload may rename it under the sweep.
-        states = [stop.state for stop in own]
-        last = incidents[-1]
+        states, last, post = {stop.state for stop in own}, incidents[-1], context.runtime.post
         sweep = Sweep(
             only=lane.only,
-            first=all(state == "stopping" for state in states),
-            succeeded=all(state == "stopped" for state in states),
+            first=states == {"stopping"},
+            succeeded=states == {"stopped"},
             about={"incident": str(last.id), "rule": last.rule, "each": last.group, "headline": last.headline},
             holds=dict(context.state.holds),
-            hold=lambda changes: context.runtime.post(partial(self.holds.add, lane.target, incidents, changes), 1),
-            advise=lambda hints: context.runtime.post(partial(self._advise, own, hints), 1),
+            hold=lambda changes: post(partial(self.undo.add, lane.target, incidents, changes), 1),
+            advise=lambda hints: post(partial(self._advise, own, hints), 1),
             cancelled=lane.cancel,
             key_ids=context.key_ids(),
             pursued=frozenset(id for stop in own for id in stop.pursued),
         )
-
-        def pursue(resources: list[Resource]) -> None:
-            for stop in own:
-                stop.pursued = [resource.id for resource in resources]
 
         def work() -> tuple[Found, Outcome]:
             found = target.find(sweep)
@@ -117,45 +137,61 @@ class Enforcer:
             if context.config.dry_run or sweep.cancelled.is_set():
                 return found, Outcome()
             if running or sweep.pursued:
-                context.runtime.post(partial(pursue, running))
+                post(partial(self._pursue, own, running))
             return found, target.stop(running, sweep) if running else Outcome()
 
-        context.runtime.start(f"target {lane.target}", work, partial(self._swept, lane), target.deadline)
+        context.runtime.start(f"target {lane.target}", work, partial(self._swept, lane, incidents), target.deadline)
+
+    def _pursue(self, own: list[Stop], resources: list[Resource]) -> None:
+        ids = [resource.id for resource in resources]
+        for stop in own:
+            stop.pursued = ids
+        self._context.store.touch()
 
     def _advise(self, own: list[Stop], hints: Sequence[str]) -> None:
         for stop in own:
             stops.advised(stop, hints)
-        self._context.store.save()
+        self._context.store.touch()
 
-    def _swept(self, lane: _Lane, result: tuple[Found, Outcome] | Failure) -> None:
+    def _swept(self, lane: _Lane, incidents: list[Incident], result: tuple[Found, Outcome] | Failure) -> None:
         assert lane.cancel
         lane.cancel.set()  # If it passed its deadline, it is still out there.
         lane.cancel = None
+        self._under_way = [other for other in self._under_way if other is not lane]
         found, outcome = (Found(problems=[str(result)]), Outcome()) if isinstance(result, Failure) else result
-        self.holds.drop(outcome.untouched)
-        self.holds.claim(found.resources, [incident for incident in lane.incidents if not incident.dry_run])
-        for incident in lane.incidents:
-            self._record(lane, incident, found, outcome)
         if found.problems or outcome.survivors:
             lane.due = min(lane.due, self._context.runtime.monotonic() + _RETRY_AFTER)
+        if lane.incidents and lane.has_new_incident:
+            lane.due = 0
+        self._due = 0
+        # Most sweeps only confirm that all is still down.
+        seen = [(resource.id, resource.running) for resource in found.resources], found.problems, found.notes
+        before, lane.last_found = lane.last_found, seen if outcome == Outcome() else None
+        if lane.first or lane.last_found is None or lane.last_found != before:
+            self._record(lane.target, incidents, found, outcome)
 
-    def _record(self, lane: _Lane, incident: Incident, found: Found, outcome: Outcome) -> None:
-        context, target, stop = self._context, self.targets[lane.target], incident.stops[lane.target]
-        first, problems, summary = stop.state == "stopping", stop.problems, stop.summary
-        if (name := found.names.get(incident.group)) and (rule := context.config.rules.get(incident.rule)):
-            context.store.health[rule.sources[0]].names[incident.group] = safe(name, 60)
-        if context.config.dry_run:
-            stops.rehearsed(stop, target, found)
-        else:
-            stops.enforced(stop, target, found, outcome)
-            earlier = next((other for other in lane.incidents if other.stops[lane.target].count), None)
-            if earlier and not stop.summary:
-                stop.summary = f"already held for rule {earlier.rule}"
-        if outcome.stopped:
-            context.journal(incident.id, target.verbs[1], safe(listed(outcome.stopped, 50), 4000), lane.target)
-        elif (first and not stop.problems) or stop.summary != summary:
-            event = "dry-run" if context.config.dry_run else "swept"
-            names = f" ({listed(stop.names, 20, stop.count)})" if stop.names else ""
-            context.journal(incident.id, event, stop.summary + names or "found nothing to stop", lane.target)
-        if stop.problems and stop.problems != problems:
-            context.journal(incident.id, "failed", "; ".join(stop.problems), lane.target)
+    def _record(self, name: str, incidents: list[Incident], found: Found, outcome: Outcome) -> None:
+        context, target = self._context, self.targets[name]
+        self.undo.drop(outcome.untouched)
+        self.undo.claim(found.resources, [incident for incident in incidents if not incident.dry_run])
+        earlier = next((incident for incident in incidents if incident.stops[name].count), None)
+        stopped = safe(listed(outcome.stopped, 50), 4000)
+        for incident in incidents:
+            stop, note = incident.stops[name], partial(context.incidents.note, incident.id, target=name)
+            first, problems, summary = stop.state == "stopping", stop.problems, stop.summary
+            if (title := found.names.get(incident.group)) and (rule := context.config.rules.get(incident.rule)):
+                context.store.health[rule.sources[0]].names[incident.group] = safe(title, 60)
+            if context.config.dry_run:
+                stops.rehearsed(stop, target, found)
+            else:
+                stops.enforced(stop, target, found, outcome)
+                if earlier and not stop.summary:
+                    stop.summary = f"already held for rule {earlier.rule}"
+            if stopped:
+                note(target.verbs[1], stopped)
+            elif (first and not stop.problems) or stop.summary != summary:
+                names = f" ({listed(stop.names, 20, stop.count)})" if stop.names else ""
+                note("dry-run" if context.config.dry_run else "swept", stop.summary + names or "found nothing to stop")
+            if stop.problems and stop.problems != problems:
+                note("failed", "; ".join(stop.problems))
+        context.store.touch()

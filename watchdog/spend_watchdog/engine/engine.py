@@ -1,75 +1,127 @@
-"""The engine. `run`, `check`, `status` and `resume` all drive this; they differ in what they start."""
+"""The engine. `run`, `exec`, `check`, `status` and `simulate` all drive this; they differ in what they start."""
 
 import sqlite3
 from collections.abc import Callable
 
 from spend_watchdog.config.settings import Config
+from spend_watchdog.core.inbox import Command, Push
+from spend_watchdog.core.rules import EVERYTHING, Rule
+from spend_watchdog.engine import renames
 from spend_watchdog.engine.admission import Admission
 from spend_watchdog.engine.announcer import Announcer
-from spend_watchdog.engine.commands import Resumed, ResumeRequest, resume
+from spend_watchdog.engine.commands import Commands
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.enforcer import Enforcer
 from spend_watchdog.engine.housekeeping import Housekeeping
 from spend_watchdog.engine.judge import Judge
-from spend_watchdog.engine.outbox import Outbox
+from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.engine.polling import Poller
 from spend_watchdog.engine.pricing import reprice
-from spend_watchdog.engine.rule_totals import RuleTotals
 from spend_watchdog.engine.runtime import Runtime
 from spend_watchdog.store.store import Store
 
 
 class Engine:
-    def __init__(self, config: Config, store: Store, runtime: Runtime) -> None:
-        try:
-            totals = RuleTotals(config, store, runtime.now())
-        except sqlite3.Error as error:
-            store.recover(error)
-            totals = RuleTotals(config, store, runtime.now())
-        self.context = context = Context(config, store, runtime, totals, Outbox(config, store.state, runtime))
+    def __init__(
+        self, config: Config, store: Store, runtime: Runtime, listeners: Listeners | None = None, leeway: float = 0
+    ) -> None:
+        """`leeway` is how long a used-up budget waits to trip. It is safe where every source is a gateway."""
+        self.context = context = Context(config, store, runtime, listeners or Listeners(runtime))
+        self.inbox = context.listeners.inbox
         self.pollers = {name: Poller(name, settings, context) for name, settings in config.sources.items()}
-        self.judge = Judge(context, self.pollers)
+        self.judge = Judge(context, self.pollers, leeway)
         self.admission = Admission(context, self.pollers, self.judge)
         self.enforcer = Enforcer(context)
         self._announcer = Announcer(context)
-        self._housekeeping = Housekeeping(context)
-        self.shielded(lambda: reprice(context))
+        self._commands = Commands(context, self.enforcer, self._announcer)
+        self._housekeeping = Housekeeping(context, self.judge)
+        self._unconfirmed: list[Callable[[bool], None]] = []  # Listeners that wait to hear that a reading is stored.
 
-    def start(self) -> None:
-        self.judge.reconcile()
-        self.admission.start()
+    def load(self) -> None:
+        """Fit the stored state to this config, and count what is stored. That is all it takes to show the status."""
+        context = self.context
+        renames.follow(context.config, context.store)
+        context.incidents.load()
+        context.resumes.mend()
+        self.shielded(lambda: reprice(context))
+        self.shielded(lambda: context.totals.rebuild(context.runtime.now()))
+
+    def start(self, previous: "Engine | None" = None) -> None:
+        """Load, then poll and listen. At a reload, it takes over the calls and commands that `previous` has open."""
+        self.load()
+        self.judge.close_outdated()
+        self.enforcer.follow_rules()
+        if previous:
+            self.admission.take_over(previous.admission)
+            self._commands.take_over(previous._commands)
+        self.shielded(self.admission.charge_cut_off)
+        self.inbox.dry_run = self.context.config.dry_run
+        self.context.listeners.open()
         for poller in self.pollers.values():
             poller.start()
 
     def step(self) -> None:
-        """One pass of the loop. Stops start before anything is written, and alerts leave only after."""
+        """One pass of the loop. Stops start before anything is written, and nothing leaves until it is written."""
         self._housekeeping.follow_clock()
+        self._receive()
         for poller in self.pollers.values():
             poller.age()
         self.judge.step()
         self.admission.decide()
         self.enforcer.sweep()
-        self.admission.answer()
         self._announcer.step()
-        self._housekeeping.save()
+        self._save()
+        self.admission.answer()
         self.enforcer.release()
+        self._commands.reply()
         self.context.outbox.step()
+        self._housekeeping.tidy()
 
-    def resume(self, request: ResumeRequest) -> Resumed:
-        self._announcer.flush()
-        resumed = resume(self.context, request)
-        self.enforcer.holds.retry_now()
-        self.context.store.save()
-        return resumed
+    def step_commands(self) -> None:
+        """The part of a pass that `resume` and `ack` need when no daemon runs. It stops nothing and sends nothing."""
+        self._receive()
+        self._save()
+        self.enforcer.release()
+        self._commands.reply()
 
-    def close(self) -> None:
+    def trip(self, rule: Rule, headline: str) -> None:
+        """Open an incident for a reason that no meter knows of."""
+        self.judge.open(rule, EVERYTHING, "limit", headline)
+
+    def refuse_calls(self, reason: str) -> None:
+        """From now on, whatever the budgets say. A budget that is used up no longer waits to trip."""
+        self.admission.shut, self.judge.leeway = reason, 0
+
+    def close(self, successor: Config | None = None) -> None:
+        """Listeners that `successor` has unchanged stay open, and so do their calls."""
+        self.context.listeners.close(unless_in=successor)
         for poller in self.pollers.values():
-            poller.source.close()
-        self.shielded(self.admission.close)
+            poller.close()
+        self.shielded(self._receive)  # The calls that were cut off have settled.
+        self.shielded(lambda: self.admission.close(successor))
+        self.shielded(self._save)
 
-    def shielded(self, call: Callable[[], None]) -> None:
+    def shielded(self, call: Callable[[], object]) -> None:
         """Run part of the loop so that a corrupt database costs its contents, and not the watch."""
         try:
             call()
         except sqlite3.Error as error:
             self._housekeeping.recover(error)
+
+    def _receive(self) -> None:
+        for message in self.inbox.take():
+            match message:
+                case Push(source, reading, stored):
+                    self.pollers[source].take(reading, self.context.runtime.now())
+                    if stored:
+                        self._unconfirmed.append(stored)
+                case Command():
+                    self._commands.carry_out(message)
+                case _:
+                    self.admission.receive(message)
+
+    def _save(self) -> None:
+        """The one point at which the state is saved."""
+        self._housekeeping.save(durable=bool(self._unconfirmed))
+        while self._unconfirmed:
+            self._unconfirmed.pop(0)(not self.context.store.trouble)

@@ -12,7 +12,13 @@ from spend_watchdog.core.state import Incident, Stop
 from spend_watchdog.core.text import listed
 from spend_watchdog.core.units import as_number, duration, quantity
 
+MOST_LINES = 10  # About one incident each, in one message.
 _TELLING_LABELS = ("key", "model", "instance_type", "region", "service", "project")
+
+
+def first_few(lines: list[str]) -> list[str]:
+    more = len(lines) - MOST_LINES
+    return [*lines[:MOST_LINES], f"And {more:,} more."] if more > 0 else lines
 
 
 def window(rule: Rule, late: bool = False) -> str:
@@ -25,11 +31,11 @@ def window(rule: Rule, late: bool = False) -> str:
     return f"last {rule.per.unit} (reported late)" if late else f"this {rule.per.unit}"
 
 
-def standing(rule: Rule, verdict: Verdict) -> str:
+def standing(rule: Rule, verdict: Verdict, *, estimated: bool = False) -> str:
     """`$50.70 of $50.00 in 10m`."""
     unit = "" if rule.measure in ("spend", "rate") else f" {rule.measure}"
     value, limit = quantity(rule.measure, verdict.value), quantity(rule.measure, verdict.limit)
-    return f"{value} of {limit}{unit} {window(rule, verdict.late)}"
+    return f"{value} of {limit}{unit} {window(rule, verdict.late)}" + (" (partly estimated)" if estimated else "")
 
 
 def named(value: str, names: Mapping[str, str]) -> str:
@@ -91,10 +97,10 @@ def needs_allowance(incident: Incident, rule: Rule | None, now: float) -> bool:
 def resume_commands(config: Config, incidents: Sequence[Incident], now: float) -> list[str]:
     """As few commands as lift all these stops. The allowance that they suggest is a tenth of the limit."""
     batches: dict[tuple[str, str], list[Incident]] = {}
+    by_rule = Counter(incident.rule for incident in incidents)
     for incident in incidents:
         rule = config.rules.get(incident.rule)
-        alone = sum(other.rule == incident.rule for other in incidents) == 1
-        value = incident.group if alone else ""
+        value = incident.group if by_rule[incident.rule] == 1 else ""
         measure = rule.measure if rule and needs_allowance(incident, rule, now) else "spend"
         batches.setdefault((value, measure), []).append(incident)
     commands = []

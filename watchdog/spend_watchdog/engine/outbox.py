@@ -10,12 +10,13 @@ from functools import partial
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.alerts import LEVELS, Alert, Level
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import Channel, Undelivered
-from spend_watchdog.core.state import Delivery, State
+from spend_watchdog.core.ports import Undelivered
+from spend_watchdog.core.state import Delivery
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration, iso
-from spend_watchdog.engine import caps
+from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.engine.runtime import Runtime
+from spend_watchdog.store.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -26,17 +27,21 @@ _RINGS = 6
 _CHECK_FOR = 15 * MINUTE  # Some carriers never confirm a delivery.
 _MOST_WAITING = 100  # For each channel.
 _LATE = 5 * MINUTE
+# Texts or calls to one phone: a watchdog must not run up a bill of its own. There are two caps, so that a flood of
+# warnings cannot use up the critical alerts.
+_DAILY_CAPS = {"critical": 30, "lesser": 10}
 
 Route = tuple[str, str]  # A channel and one of its recipients.
 
 
 class Outbox:
-    def __init__(self, config: Config, state: State, runtime: Runtime) -> None:
+    def __init__(self, config: Config, store: Store, runtime: Runtime, listeners: Listeners) -> None:
         self._config = config
-        self._state = state
+        self._state = store.state
+        self._touch = store.touch
         self._runtime = runtime
         self.host = safe(socket.gethostname(), 60)
-        self.channels: dict[str, Channel] = {name: alert.build(config) for name, alert in config.alerts.items()}
+        self.channels = {name: listeners.build(name, settings, config) for name, settings in config.alerts.items()}
         self._busy: set[Route] = set()
         self._checking: set[int] = set()
         self._failures: Counter[Route] = Counter()
@@ -65,6 +70,7 @@ class Outbox:
         waiting = [delivery for delivery in state.outbox if delivery.channel == channel]
         for delivery in sorted(waiting, key=lambda delivery: LEVELS.index(delivery.alert.level))[:-_MOST_WAITING]:
             state.outbox.remove(delivery)
+        self._touch()
 
     def silence(self) -> int:
         """Drop the calls that are yet to be made, and forget failures that are over. Counts the phones."""
@@ -76,10 +82,13 @@ class Outbox:
             delivery.channel for delivery in state.outbox if not delivery.receipt
         }:
             del state.channel_errors[channel]
+            self._touch()
         return len({delivery.recipient for delivery in waiting})
 
     def step(self) -> None:
         """Start the most urgent delivery of each route that is free. Call it after the state is saved."""
+        if not self._state.outbox:
+            return
         now, open_ids = self._runtime.monotonic(), {incident.id for incident in self._state.incidents}
         for delivery in sorted(
             self._state.outbox, key=lambda delivery: (delivery.alert.level != "critical", delivery.ring)
@@ -103,13 +112,24 @@ class Outbox:
 
     def _send(self, delivery: Delivery) -> None:
         settings, channel = self._config.alerts[delivery.channel], self.channels[delivery.channel]
-        if settings.paid and (why := caps.refusal(self._state, settings.type, delivery, self._runtime.now())):
+        if settings.paid and (why := self._over_cap(settings.type, delivery)):
             self._remove(delivery)
             self._lost(delivery, why, tell=why not in self._state.channel_errors.get(delivery.channel, ""))
             return
         self._busy.add((delivery.channel, delivery.recipient))
         work = partial(channel.send, self._dated(delivery), delivery.recipient)
         self._runtime.start(f"alert {delivery.channel}", work, partial(self._sent, delivery), channel.deadline)
+
+    def _over_cap(self, kind: str, delivery: Delivery) -> str | None:
+        """Why this paid alert would pass the daily cap, or None."""
+        state, now, rank = self._state, self._runtime.now(), _rank(delivery)
+        recent = {key: [at for at in times if abs(now - at) < DAY] for key, times in state.bought.items()}
+        state.bought = {key: times for key, times in recent.items() if times}
+        self._touch()
+        if len(state.bought.get(_cap_key(kind, delivery), ())) < _DAILY_CAPS[rank]:
+            return None
+        still = "; critical ones still go out" if rank == "lesser" else ""
+        return f"the cap of {_DAILY_CAPS[rank]} {rank} alerts in 24 hours is reached{still}"
 
     def _dated(self, delivery: Delivery) -> Alert:
         if delivery.ring > 1 or self._runtime.now() - delivery.posted < _LATE:
@@ -130,6 +150,7 @@ class Outbox:
     def _sent(self, delivery: Delivery, result: str | Failure | None) -> None:
         route, now = (delivery.channel, delivery.recipient), self._runtime.now()
         self._busy.discard(route)
+        self._touch()
         if isinstance(result, Failure) and not result.permanent and now - delivery.posted < _GIVE_UP_AFTER:
             self._retry(delivery, result)
             return
@@ -140,7 +161,7 @@ class Outbox:
             self._lost(delivery, str(result))
             return
         if (settings := self._config.alerts[delivery.channel]).paid:
-            caps.note(self._state, settings.type, delivery, now)
+            self._state.bought.setdefault(_cap_key(settings.type, delivery), []).append(now)
         self._ring_again(delivery)
         if result:
             delivery.receipt, delivery.accepted = result, now
@@ -239,7 +260,16 @@ class Outbox:
 
     def _remove(self, delivery: Delivery) -> None:
         self._state.outbox[:] = [other for other in self._state.outbox if other.id != delivery.id]
+        self._touch()
 
 
 def _addressed(delivery: Delivery, why: str) -> str:
     return f"to {delivery.recipient}: {why}" if delivery.recipient else why
+
+
+def _rank(delivery: Delivery) -> str:
+    return "critical" if delivery.alert.level == "critical" else "lesser"
+
+
+def _cap_key(kind: str, delivery: Delivery) -> str:
+    return f"{kind} {delivery.recipient} {_rank(delivery)}"

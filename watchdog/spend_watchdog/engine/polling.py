@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from spend_watchdog.config.settings import SourceSettings
 from spend_watchdog.core.charges import Charge
 from spend_watchdog.core.errors import Failure
+from spend_watchdog.core.inbox import Listener
 from spend_watchdog.core.ports import Notice, Poll, Reading
 from spend_watchdog.core.state import SourceHealth
 from spend_watchdog.core.text import safe
@@ -14,8 +15,6 @@ from spend_watchdog.engine.context import Context
 
 log = logging.getLogger(__name__)
 
-NOTICE_KEPT = 7 * DAY  # One that has not come up for this long is news again.
-_MOST_NOTICES = 20  # Of each kind, for each source. The agent chooses model names, and must not flood the phone.
 _FIRST_READ_WITHIN = 5 * MINUTE
 _LONGEST_BACKOFF = 2 * MINUTE
 _LARGEST_AMOUNT = 10**15
@@ -25,11 +24,11 @@ class Poller:
     def __init__(self, name: str, settings: SourceSettings, context: Context) -> None:
         self.name = name
         self.settings = settings
-        self.source = settings.build(context.config)
+        self.source = context.listeners.build(name, settings, context.config)
         self._context = context
         self._failures = 0
         self._began = self._aged = context.runtime.monotonic()
-        self._waiting_since: float | None = None  # For the poll that is in flight.
+        self._waiting_since: float | None = None  # When the poll that is under way began, or the next one will.
         self._incomplete_since: float | None = None
         self._repeat = True
         self.finished = False
@@ -72,6 +71,10 @@ class Poller:
         self._forget_fleet()
         self._poll(0)
 
+    def close(self) -> None:
+        if not isinstance(self.source, Listener):  # Those may outlive this engine.
+            self.source.close()
+
     def age(self) -> None:
         """Count the time without a good reading. Time asleep or shut down does not pass on this clock."""
         now, health = self._context.runtime.monotonic(), self.health
@@ -88,12 +91,11 @@ class Poller:
             context.outbox.post(context.outbox.alert("info", f"source {self.name} reads again"), self._channels())
         if health.last_read is None:
             health.first_read = asked
+            context.store.touch()
         self.has_read |= not reading.more
         health.state, health.last_read, health.unseen = "ok", context.runtime.now(), 0
         self._aged = context.runtime.monotonic()
-        for memory in context.state.marks.values():
-            if self.name in memory.blind_excused:
-                memory.blind_excused.remove(self.name)
+        context.resumes.end_excuses(self.name)
         if not reading.more or reading.error:
             self._note_incomplete(reading.error and safe(reading.error))
         self.announce(reading.notices)
@@ -116,39 +118,38 @@ class Poller:
     def _poll(self, delay: float, continued: bool = False) -> None:
         context, runtime = self._context, self._context.runtime
         ledger = context.store.ledger
-        memo = ledger.memo(self.name)
+        memo = dict(ledger.memo(self.name))
         since = context.totals.needed_since(self.name, runtime.now() + max(0, delay))
-        asked = 0.0
+        self._waiting_since = runtime.monotonic() + max(0, delay)
+        if not continued:
+            self._began = self._waiting_since
 
-        def read() -> Reading:
-            nonlocal asked
-            asked, self._waiting_since = runtime.now(), runtime.monotonic()
-            if not continued:
-                self._began = runtime.monotonic()
-                if self.settings.paid:
-                    runtime.post(self._note_attempt, wait=1)
+        def read() -> tuple[Reading, float]:
+            asked = runtime.now()
+            if self.settings.paid and not continued:
+                runtime.post(self._note_attempt, wait=1)
             reading = self.source.read(Poll(asked, since, memo, continued))
             for charge in reading.charges:
                 _check(charge, asked)
-            return reading
+            return reading, asked
 
-        def done(result: Reading | Failure) -> None:
+        def done(result: tuple[Reading, float] | Failure) -> None:
             self._waiting_since = None
             if context.store.ledger is not ledger:
                 self._poll(0)  # The database was replaced, and this reading builds on what was lost with it.
             elif isinstance(result, Failure):
                 self._failed(result)
-            elif result.sound:
-                self._succeeded(result, asked)
+            elif result[0].sound:
+                self._succeeded(*result)
             else:
-                self._salvage(result, asked)
+                self._salvage(*result)
 
         runtime.start(f"source {self.name}", read, done, self.source.deadline, delay)
 
     def _note_attempt(self) -> None:
         """Saved before the request is made, or a crash loop would buy one at every start."""
         self.health.last_attempt = self._context.runtime.now()
-        self._context.store.save(health=True)
+        self._context.store.touch()
 
     def _succeeded(self, reading: Reading, asked: float) -> None:
         self._failures = 0
@@ -181,7 +182,7 @@ class Poller:
         pause = settings.every
         if settings.paid and failure.unsent:
             health.last_attempt, pause = None, min(pause, MINUTE)
-            self._context.store.save(health=True)
+            self._context.store.touch()
         elif not (settings.local or settings.paid):
             pause = max(pause, min(pause * 2 ** min(self._failures - 1, 3), _LONGEST_BACKOFF))
         self._again(max(pause, min(failure.retry_after, HOUR)))
@@ -201,14 +202,14 @@ class Poller:
         outbox.post(
             outbox.alert("warning", f"source {self.name} is blind: {health.error}", *unguarded), self._channels()
         )
-        self._context.store.save(health=True)
+        self._context.store.touch()
 
     def _note_incomplete(self, error: str | None) -> None:
         self.health.error = error
         now = self._context.runtime.monotonic()
         if error is None:
             self._incomplete_since = None
-            self._context.state.notices.pop(f"{self.name}\n", None)
+            self._context.notices.withdraw(lambda source, key: source == self.name and not key)
         elif self._incomplete_since is None:
             self._incomplete_since = now
             log.warning("source %s: %s", self.name, error)
@@ -216,22 +217,7 @@ class Poller:
             self.announce([Notice("", f"partly blind: {error}")])
 
     def announce(self, notices: Iterable[Notice]) -> None:
-        known, now = self._context.state.notices, self._context.runtime.now()
-        prefix = f"{self.name}\n"
-        news = []
-        for notice in notices:
-            key, text = prefix + safe(notice.key, 300), f"source {self.name}: {safe(notice.text)}"
-            kind = prefix + key.removeprefix(prefix).partition(" ")[0] + " "
-            if key not in known and sum(other.startswith(kind) for other in known) >= _MOST_NOTICES:
-                key, text = kind + "...", f"source {self.name}: there are more warnings than can be listed"
-            if key not in known:
-                news.append(text)
-            elif known[key][1] != text:
-                log.warning("%s", text)
-            elif now - known[key][0] < HOUR:
-                continue  # Renewing it at every poll would be a write at every poll.
-            known[key] = now, text
-        self._warn(news)
+        self._warn(self._context.notices.add(self.name, notices))
 
     def _warn(self, lines: list[str]) -> None:
         if lines:

@@ -23,8 +23,11 @@ _RETRY_AFTER = 15 * MINUTE
 _UPDATE_DEADLINE = 2 * MINUTE
 
 
-def reprice(context: Context) -> None:
-    """Bring every estimate up to the prices that are known now, and withdraw the warnings that they answer."""
+def reprice(context: Context) -> bool:
+    """Bring every estimate up to the prices that are known now, and withdraw the warnings that they answer.
+
+    True if a charge has changed, in which case the totals must be counted again.
+    """
     pricer, ledger, now = Pricer(context.config), context.store.ledger, context.runtime.now()
     changed = 0
     for source in context.config.sources:
@@ -38,13 +41,11 @@ def reprice(context: Context) -> None:
             if new != old:
                 ledger.reprice(source, entry, new)
                 changed += 1
-    if changed:
-        context.totals.rebuild(now)
-        log.debug("priced %s again", counted(changed, "estimate"))
-    for key in list(context.state.notices):
-        notice = key.partition("\n")[2]
-        if notice.startswith(MODEL_NOTICE) and pricer.knows(notice.removeprefix(MODEL_NOTICE), now):
-            del context.state.notices[key]
+    log.debug("priced %s again", counted(changed, "estimate"))
+    context.notices.withdraw(
+        lambda _, key: key.startswith(MODEL_NOTICE) and pricer.knows(key.removeprefix(MODEL_NOTICE), now)
+    )
+    return changed > 0
 
 
 def _without_usage(charge: Charge, pricer: Pricer) -> Charge:
@@ -107,5 +108,9 @@ class PriceUpdater:
             log.info("updated the price list")
             # A poll that is under way may still bring guesses made with the old list, so do it again after those.
             for delay in (5, Source.deadline):
-                context.runtime.start("reprice", lambda: None, lambda _: reprice(context), MINUTE, delay)
-            reprice(context)
+                context.runtime.start("reprice", lambda: None, lambda _: self._reprice(), MINUTE, delay)
+            self._reprice()
+
+    def _reprice(self) -> None:
+        if reprice(self._context):
+            self._context.totals.rebuild(self._context.runtime.now())

@@ -1,4 +1,14 @@
-"""Recognises renamed sources, targets, alerts and rules by their settings, and moves what is remembered of them."""
+"""Recognises renamed sources, targets, alerts and rules by their settings, and moves what is remembered of them.
+
+The state knows each entry by a key that never changes, with its name and digests of its settings. Say that a source
+`api` is renamed to `openai`, and a new source with other credentials takes the name `api`:
+
+    key      before                 matched by    after
+    api      api, settings 3fa1     settings      openai: it keeps its charges, notices and health
+    api,1                           nothing       api, settings 9c07: it starts empty
+
+The ways to match are tried in order, the surest first, and each entry is matched once.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -27,14 +37,14 @@ _PARTS = (("name", "settings"), ("settings",), ("name", "type"))
 _RULES = (("name", "counts"), ("counts", "limit", "stop"), ("name",), ("counts", "limit"), ("counts", "stop"))
 
 
-def follow(config: Config, store: Store) -> bool:
-    """Bring the state in line with this config. True if that may change what a rule counts."""
+def follow(config: Config, store: Store) -> None:
+    """Bring the state in line with this config."""
     before = deepcopy(store.state.known)
     _follow_sources(config, store)
     _follow_targets(config, store.state)
     _follow_alerts(config, store.state, before.get("alerts", {}))
     _follow_rules(config, store.state, before.get("rules", {}))
-    return bool(before) and store.state.known != before
+    store.touch()
 
 
 def _follow_sources(config: Config, store: Store) -> None:

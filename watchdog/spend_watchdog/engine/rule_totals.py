@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from spend_watchdog.config.settings import Config
@@ -21,18 +21,27 @@ _MOST_VALUES = 1000  # Of one label, kept to suggest what a `where` may have mea
 _Routes = Callable[[str, Labels], list[tuple[ChargeMeter, str]]]
 
 
+@dataclass
+class _Leak:
+    """What an incident's group has spent although its stops had been made."""
+
+    incident: Incident
+    since: float
+    total: int = 0
+
+
 class RuleTotals:
-    def __init__(self, config: Config, store: Store, now: float) -> None:
+    def __init__(self, config: Config, store: Store) -> None:
         self._config = config
         self._store = store
         self._clock_ahead: dict[str, float] = {}
         self.meters: dict[str, Meter] = {}
-        self._leaks: dict[tuple[str, str], tuple[float, int]] = {}  # By rule and group: since when, how much.
+        self._leaks: dict[tuple[str, str], _Leak] = {}  # By rule and group.
+        self._grown: dict[int, _Leak] = {}  # By incident: those that have changed since `new_leaks`.
         # By source and label, for the labels that a `where` names: the values that have been reported.
         self.label_values: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         # The meters that count a source's charges with these labels, each with the group that they fall in.
         self.routes: _Routes = lru_cache(maxsize=4096)(self._find_routes)
-        self.rebuild(now)
 
     def rebuild(self, now: float) -> None:
         """Count everything afresh from the ledger."""
@@ -42,10 +51,10 @@ class RuleTotals:
             for name, rule in self._config.rules.items()
         }
         self.routes = lru_cache(maxsize=4096)(self._find_routes)
-        self._leaks = {}
+        self._leaks, self._grown = {}, {}
         for incident in state.incidents:
             self.watch_for_leak(incident)
-        leaks_since = min((since for since, _ in self._leaks.values()), default=now)
+        leaks_since = min((leak.since for leak in self._leaks.values()), default=now)
         for source in self._config.sources:
             for entry in self._store.ledger.entries(source, min(leaks_since, self.needed_since(source, now))):
                 self._count(source, entry, 1)
@@ -72,23 +81,34 @@ class RuleTotals:
 
     def watch_for_leak(self, incident: Incident) -> None:
         if incident.stopped_at is not None and incident.cause == "limit" and incident.holds_something:
-            self._leaks[incident.rule, incident.group] = incident.stopped_at + SETTLING, 0
+            self._leaks[incident.rule, incident.group] = _Leak(incident, incident.stopped_at + SETTLING)
 
-    def leak(self, incident: Incident) -> int:
-        """What was spent although the incident's stops had been made."""
-        return self._leaks.get((incident.rule, incident.group), (0, 0))[1] if incident.cause == "limit" else 0
+    def new_leaks(self) -> list[tuple[Incident, int]]:
+        """The incidents whose spend after the stop has changed since the last call, each with that spend."""
+        grown, self._grown = self._grown, {}
+        return [(leak.incident, leak.total) for leak in grown.values()]
 
     def forget_leak(self, incident: Incident) -> None:
         if incident.cause == "limit":
             self._leaks.pop((incident.rule, incident.group), None)
+
+    def forgive(self, incidents: list[Incident], now: float) -> None:
+        """These have been resumed, so what their groups have spent no longer counts."""
+        for incident in incidents:
+            if incident.cause == "limit" and (meter := self.meters.get(incident.rule)):
+                if meter.rule.each != incident.each:  # Its `each` has been edited, so the spend is in other groups.
+                    self.rebuild(now)
+                    return
+                meter.clear(incident.group)
+                self.forget_leak(incident)
 
     def shares(self, incident: Incident) -> Counter[Labels]:
         """What the spend behind an incident went on."""
         shares: Counter[Labels] = Counter()
         meter = self.meters.get(incident.rule)
         if isinstance(meter, RateMeter):
-            for group, gauge in meter.running():
-                shares[gauge.labels] += gauge.hourly if group == incident.group else 0
+            for gauge in meter.running(incident.group):
+                shares[gauge.labels] += gauge.hourly
         elif isinstance(meter, ChargeMeter):
             rule = meter.rule
             since = rule.reaches_back_to(incident.opened) if incident.period is None else incident.period
@@ -130,9 +150,10 @@ class RuleTotals:
     def _count(self, source: str, entry: Entry, sign: int) -> None:
         for meter, group in self.routes(source, entry.charge.labels):
             meter.add(group, entry, sign)
-            if self._leaks and (key := (meter.rule.name, group)) in self._leaks:
-                since, total = self._leaks[key]
-                self._leaks[key] = since, total + sign * _spent_after(since, entry.charge, meter.rule)
+            leak = self._leaks.get((meter.rule.name, group)) if self._leaks else None
+            if leak and (spent := _spent_after(leak.since, entry.charge, meter.rule)):
+                leak.total += sign * spent
+                self._grown[leak.incident.id] = leak
 
     def show_running(self, source: str) -> None:
         if health := self._store.health.get(source):

@@ -24,7 +24,7 @@ class Runtime(Protocol):
         """Run `work` off the loop after `delay`. `done` runs on the loop exactly once, by the deadline."""
 
     def post(self, call: Callable[[], None], wait: float = 0) -> None:
-        """From any thread: run `call` on the loop, and wait for it for at most `wait` seconds."""
+        """From any thread: run `call` on the loop. Wait up to `wait` seconds for what it changed to be saved."""
 
 
 def attempt(work: Callable[[], T]) -> T | Failure:

@@ -1,14 +1,18 @@
 """How things stand, as `status` and `check` show it."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal
 
 from spend_watchdog.core.meters import Meter
 from spend_watchdog.core.rules import EVERYTHING, Verdict
 from spend_watchdog.core.state import StopState
-from spend_watchdog.core.units import DAY, Measure, as_number, iso
+from spend_watchdog.core.units import Measure, as_number, iso
 from spend_watchdog.engine import coverage, messages
+from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.engine import Engine
+
+MOST_SHOWN = 20  # Incidents that `status` describes. It counts the rest, and its JSON lists them all.
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class IncidentView:
     rule: str
     each: str | None
     opened: float
-    headline: str
+    headline: str  # Empty, as are the details and the commands, for one that is only counted.
     targets: dict[str, StopState]
     details: list[str]
     commands: list[str]
@@ -93,12 +97,8 @@ class Snapshot:
 def snapshot(engine: Engine, *, running: bool) -> Snapshot:
     context = engine.context
     config, state, store, now = context.config, context.state, context.store, context.runtime.now()
-    notices = [
-        text
-        for key, (seen, text) in state.notices.items()
-        if now - seen < DAY and key.partition("\n")[0] in config.sources
-    ]
-    faults = [f"could not restore {hold.label}: {hold.error}" for hold in state.owed() if hold.error]
+    notices = [text for source in config.sources for text in context.notices.current(source)]
+    faults = [f"could not restore {hold.label}: {hold.error}" for hold in engine.enforcer.undo.owed if hold.error]
     faults += [f"cannot write in {store.dir}: {store.trouble}"] if store.trouble else []
     faults += filter(None, [store.set_aside, store.state_lost])
     faults += [f"source {name}: {fault}" for name, poller in engine.pollers.items() for fault in poller.health.faults]
@@ -109,24 +109,7 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
             name: SourceView(r.health.state, r.health.last_read, r.health.error) for name, r in engine.pollers.items()
         },
         rules={name: _rule_view(engine, meter, now) for name, meter in context.totals.meters.items()},
-        incidents=[
-            IncidentView(
-                id=incident.id,
-                rule=incident.rule,
-                each=incident.group if incident.each else None,
-                opened=incident.opened,
-                headline=incident.headline,
-                targets={name: stop.state for name, stop in incident.stops.items()},
-                details=[
-                    line
-                    for name, stop in incident.stops.items()
-                    for line in (messages.stop_line(name, stop), *(f"{name}: {note}" for note in stop.notes))
-                ],
-                commands=messages.resume_commands(config, [incident], now) if state.needs_resume(incident) else [],
-                acknowledged=incident.acknowledged,
-            )
-            for incident in state.incidents
-        ],
+        incidents=_incident_views(context, store.changes),
         alerts={
             name: ChannelView(
                 state.channel_errors.get(name),
@@ -143,22 +126,49 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
     )
 
 
+@lru_cache(maxsize=1)
+def _incident_views(context: Context, changes: int) -> list[IncidentView]:
+    """Made afresh only when the state has changed. Only the worst few have details."""
+    views, now = [], context.runtime.now()
+    failed_first = sorted(context.incidents, key=lambda i: all(stop.state != "failed" for stop in i.stops.values()))
+    worst = {incident.id for incident in failed_first[:MOST_SHOWN]}
+    for incident in context.incidents:
+        details, commands = [], []
+        for name, stop in incident.stops.items() if incident.id in worst else ():
+            details += [messages.stop_line(name, stop), *(f"{name}: {note}" for note in stop.notes)]
+        if incident.id in worst and context.state.needs_resume(incident):
+            commands = messages.resume_commands(context.config, [incident], now)
+        view = IncidentView(
+            id=incident.id,
+            rule=incident.rule,
+            each=incident.group if incident.each else None,
+            opened=incident.opened,
+            headline=incident.headline if incident.id in worst else "",
+            targets={name: stop.state for name, stop in incident.stops.items()},
+            details=details,
+            commands=commands,
+            acknowledged=incident.acknowledged,
+        )
+        views.append(view)
+    return views
+
+
 def _rule_view(engine: Engine, meter: Meter, now: float) -> RuleView:
     context, rule = engine.context, meter.rule
-    incidents = [incident for incident in context.state.incidents if incident.rule == rule.name]
-    verdicts = meter.verdicts(now)
-    due = [v for v in verdicts if v.crossed and engine.judge.is_due(rule, v) and not (v.late and rule.auto_resume)]
-    held = {(incident.group, incident.period) for incident in incidents}
-    shown = [v for v in verdicts if not v.late or v in due or (v.group, v.period) in held]
+    incidents = context.incidents.by_group(rule.name)
+    verdicts = meter.verdicts(now, MOST_SHOWN)
+    due = {v for v in verdicts if v.crossed and engine.judge.is_due(rule, v) and not (v.late and rule.auto_resume)}
+    held = {v for v in verdicts if v.group in incidents and incidents[v.group].period == v.period}
+    shown = [v for v in verdicts if not v.late or v in due or v in held]
     top = max(shown, key=lambda verdict: verdict.value, default=Verdict(EVERYTHING, 0, rule.limit))
     state: Literal["tripped", "blind", "warning", "ok"] = "ok"
-    if incidents or due:
+    if incidents or due or context.incidents.find(rule.name, cause="blind"):
         state = "tripped"
     elif any(engine.pollers[source].health.state == "blind" for source in rule.sources):
         state = "blind"
     elif any(rule.warning_reached(verdict.value, verdict.limit) for verdict in shown):
         state = "warning"
     standing = messages.standing(rule, top) + messages.for_group(rule.each, top.group, context.names())
-    standing += " (partly estimated)" * meter.is_estimate(now)
+    standing += " (partly estimated)" if meter.is_estimate(top.group, now) else ""
     unread = tuple(source for source in rule.sources if engine.pollers[source].health.last_read is None)
     return RuleView(state, rule.measure, top.value, top.limit, standing, top.group, unread)

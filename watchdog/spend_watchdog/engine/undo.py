@@ -1,6 +1,7 @@
 """Changes that must be undone: written down before they are made, and undone when no incident needs them."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -22,13 +23,20 @@ class Undo:
         self._targets = targets
         self._undoing: dict[str, Hold] = {}
         self._due: dict[str, float] = {}
+        self._owed: tuple[int, list[Hold]] = -1, []  # As of a count of the store's changes.
+
+    @property
+    def owed(self) -> list[Hold]:
+        if self._owed[0] != (changes := self._context.store.changes):
+            self._owed = changes, self._context.state.owed()
+        return self._owed[1]
 
     @property
     def settled(self) -> bool:
         """Whether every undo that is owed has been tried."""
-        return not self._undoing and all(hold.error for hold in self._context.state.owed())
+        return not self._undoing and all(hold.error for hold in self.owed)
 
-    def undoing(self, kind: str) -> bool:
+    def is_undoing(self, kind: str) -> bool:
         return any(hold.type == kind for hold in self._undoing.values())
 
     def add(self, target: str, incidents: list[Incident], changes: Sequence[tuple[Resource, dict[str, Any]]]) -> None:
@@ -36,7 +44,7 @@ class Undo:
         for resource, undo in changes:
             holds.setdefault(resource.id, Hold(resource.id, safe(resource.label), target, kind, undo))
         self.claim([resource for resource, _ in changes], incidents)
-        self._context.store.save()
+        self._context.store.touch()
 
     def drop(self, ids: Sequence[str]) -> None:
         """These were never changed. If they are found down later, that is someone else's doing and must stay."""
@@ -52,17 +60,18 @@ class Undo:
     def release(self, busy: set[str]) -> None:
         """Start the undos that are owed, except for the types in `busy`."""
         runtime = self._context.runtime
-        for hold in self._context.state.owed():
+        for hold in self.owed:
             waiting = hold.type in busy or runtime.monotonic() < self._due.get(hold.id, 0)
             if not waiting and hold.id not in self._undoing and len(self._undoing) < _AT_ONCE:
                 self._undoing[hold.id] = hold
-                work, done = partial(self._undo, hold), partial(self._undone, hold)
+                work, done = partial(self._undo, deepcopy(hold)), partial(self._undone, hold)
                 runtime.start(f"undo {hold.target}", work, done, Target.deadline)
 
     def retry_now(self) -> None:
         self._due.clear()
-        for hold in self._context.state.owed():
+        for hold in self.owed:
             hold.error = None
+            self._context.store.touch()
 
     def _undo(self, hold: Hold) -> None:
         config = self._context.config
@@ -79,12 +88,13 @@ class Undo:
         if failure is None:
             del context.state.holds[hold.id]
             self._due.pop(hold.id, None)
-            context.journal(hold.incidents[-1], "restored", hold.label, hold.target)
+            context.incidents.note(hold.incidents[-1], "restored", hold.label, hold.target)
             return
         if hold.error is None:
-            context.journal(hold.incidents[-1], "could not restore", f"{hold.label}: {failure}", hold.target)
+            context.incidents.note(hold.incidents[-1], "could not restore", f"{hold.label}: {failure}", hold.target)
             if not any(other.error and other.target == hold.target for other in context.state.holds.values()):
                 headline = f"{hold.target} could not restore {hold.label}: {failure}"
                 context.outbox.post(context.outbox.alert("warning", headline, "Retrying."))
         hold.error = str(failure)
+        context.store.touch()
         self._due[hold.id] = context.runtime.monotonic() + _RETRY_AFTER

@@ -7,7 +7,7 @@ from contextlib import closing
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Outcome, Sweep
-from spend_watchdog.core.rules import EVERYTHING, Rule
+from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.text import counted, listed
 from spend_watchdog.core.units import dollars, duration
 from spend_watchdog.daemon.runtime import LiveRuntime
@@ -30,9 +30,10 @@ class Session:
         self._time_limit = time_limit
         self._say = say
         self._runtime = LiveRuntime()
-        self._engine = Engine(config, Store(None, writable=True), self._runtime)
+        self._engine = Engine(config, Store.open(None, writable=True), self._runtime, leeway=_TIME_TO_FINISH)
         self._state = self._engine.context.state
         self._gateways = {n: r.source for n, r in self._engine.pollers.items() if isinstance(r.source, Gateway)}
+        self._told: int | None = None  # The incident that was told as it happened.
         self._began = self._reaped = self._runtime.monotonic()
 
     def run(self, argv: Sequence[str]) -> int:
@@ -45,10 +46,9 @@ class Session:
             except OSError as error:
                 self._say(f"cannot run {argv[0]}: {error.strerror}")
                 return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
-            self._engine.judge.leeway = _TIME_TO_FINISH
             self._engine.start()
             self._until(lambda: child.status is not None or bool(self._state.incidents) or self._is_overdue())
-            self._engine.judge.leeway = 0
+            self._engine.refuse_calls("the command has ended")
             self._engine.step()
             self._end_the_tree()
             self._engine.close()
@@ -76,13 +76,13 @@ class Session:
         self._child.follows_stops = False  # The tree is frozen before it is killed.
         if not incidents and self._child.status is None:
             clock = Rule("time", (), "calls", 0, stop=(TARGET,))
-            engine.judge.begin(clock, EVERYTHING, "limit", f"time tripped: ran for {duration(self._time_limit or 0)}")
+            engine.trip(clock, f"time tripped: ran for {duration(self._time_limit or 0)}")
         if not incidents:
-            engine.admission.shut = "the command has ended"
             self._end_leftovers()
             return
         first = incidents[0]
-        engine.admission.shut = first.headline
+        engine.refuse_calls(first.headline)
+        self._told = first.id
         self._say(first.headline)
         self._turn(0)
         self._until(lambda: first.stops[TARGET].state != "stopping")
@@ -108,7 +108,7 @@ class Session:
         for _, notice in self._state.notices.values():
             self._say(notice.partition(": ")[2])
         for incident in self._state.incidents:
-            if incident.headline != self._engine.admission.shut:  # That one was told as it happened.
+            if incident.id != self._told:
                 self._say(incident.headline)
         if not self._engine.admission.asked:
             self._say(

@@ -1,15 +1,14 @@
-"""The line from a gateway's event loop to the engine's. What is said on it arrives in order."""
+"""Carries questions from a gateway's event loop to the engine's inbox, and the answers back."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from spend_watchdog.core.ports import Notice
+from spend_watchdog.core.inbox import Inbox, Push
+from spend_watchdog.core.ports import Notice, Reading
 from spend_watchdog.gateway import errors
-from spend_watchdog.gateway.calls import Admitter, Call, Settlement, Ticket
+from spend_watchdog.gateway.calls import BudgetQuery, Call, Settled, Settlement, Ticket
 from spend_watchdog.gateway.errors import Rejection
 
 T = TypeVar("T")
@@ -19,18 +18,20 @@ _LINGER = 0.005
 
 
 class Bridge:
-    def __init__(self, source: str, admitter: Admitter, post: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(self, source: str, inbox: Inbox) -> None:
         self.source = source
-        self._admitter = admitter
-        self._post = post
-        self._said: deque[Callable[[], None]] = deque()
+        self._inbox = inbox
         self._timer: asyncio.Handle | None = None
+
+    @property
+    def dry_run(self) -> bool:
+        return self._inbox.dry_run
 
     async def admit(self, call: Call) -> Ticket:
         """Wait for the call's turn. The ticket must then be settled."""
         answer: asyncio.Future[str | None] = asyncio.Future()
         ticket = Ticket(call, partial(_resolve, answer))
-        self._ask(partial(self._admitter.ask, ticket))
+        self._ask(ticket)
         try:
             refusal = await answer
         except asyncio.CancelledError:
@@ -42,38 +43,33 @@ class Bridge:
 
     async def budget(self, call: Call) -> dict[str, Any]:
         answer: asyncio.Future[dict[str, Any]] = asyncio.Future()
-        self._ask(lambda: _resolve(answer, self._admitter.budget(call)))
+        self._ask(BudgetQuery(call, partial(_resolve, answer)))
         return await answer
 
     async def give_way(self) -> None:
         """Threads share one interpreter, so parsing a flood of requests would slow a stop down."""
-        while self._admitter.stopping:
+        while self._inbox.stopping:
             await asyncio.sleep(0.02)
 
     def settle(self, ticket: Ticket, settlement: Settlement | None) -> None:
-        self._tell(partial(self._admitter.settle, ticket, settlement))
+        self._tell(Settled(ticket, settlement))
 
     def warn(self, key: str, text: str) -> None:
-        self._tell(partial(self._admitter.warn, self.source, Notice(key, text)))
+        self._tell(Push(self.source, Reading(notices=[Notice(key, text)])))
 
-    def hear(self) -> None:
-        """On the engine's loop: act on what has been said so far."""
-        for _ in range(len(self._said)):
-            self._said.popleft()()
-
-    def _ask(self, call: Callable[[], None]) -> None:
-        self._said.append(call)
+    def _ask(self, message: object) -> None:
+        self._inbox.send(message, wake=False)
         self._wake()
 
-    def _tell(self, call: Callable[[], None]) -> None:
-        self._said.append(call)
+    def _tell(self, message: object) -> None:
+        self._inbox.send(message, wake=False)
         self._timer = self._timer or asyncio.get_running_loop().call_later(_LINGER, self._wake)
 
     def _wake(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        self._post(self.hear)
+        self._inbox.wake()
 
 
 def _resolve(future: asyncio.Future[T], value: T) -> None:

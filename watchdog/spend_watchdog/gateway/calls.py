@@ -1,12 +1,12 @@
 """What passes between a gateway and the engine. None of it holds a key, a prompt or a reply."""
 
-from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 from spend_watchdog.core.charges import Labels, labels
-from spend_watchdog.core.ports import Notice, Source
+from spend_watchdog.core.inbox import Listener
+from spend_watchdog.core.ports import Source
 from spend_watchdog.core.usage import Usage, Variant
 
 
@@ -56,24 +56,19 @@ class Ticket:
     answer: Callable[[str | None], None]
 
 
-class Admitter(Protocol):
-    """The engine, as a gateway sees it. Its methods run on the engine's loop."""
+class Settled(NamedTuple):
+    """Ends a ticket, wherever it stands. With no settlement, the call has cost nothing."""
 
-    stopping: bool  # A stop has just begun, and should have the processor to itself. Read from any thread.
-
-    def ask(self, ticket: Ticket) -> None: ...
-
-    def settle(self, ticket: Ticket, settlement: Settlement | None) -> None:
-        """End a ticket, wherever it stands. With no settlement, the call has cost nothing."""
-
-    def warn(self, source: str, notice: Notice) -> None: ...
-
-    def budget(self, call: Call) -> dict[str, Any]: ...
+    ticket: Ticket
+    settlement: Settlement | None
 
 
-class Gate(Source):
-    """A source that is asked before each call."""
+class BudgetQuery(NamedTuple):
+    """Asks how each rule that would judge this call stands."""
 
-    @abstractmethod
-    def open(self, name: str, admitter: Admitter, post: Callable[[Callable[[], None]], None]) -> None:
-        """Start taking calls. `post` runs something on the engine's loop."""
+    call: Call
+    answer: Callable[[dict[str, Any]], None]
+
+
+class Gate(Source, Listener):
+    """A source that asks before each call: it sends the inbox a `Ticket`, and later a `Settled`."""

@@ -32,10 +32,9 @@ _USUAL_KEY_HEADERS = ("Authorization", "api-key", "x-api-key")
 
 
 class Proxy:
-    def __init__(self, settings: "GatewaySettings", bridge: Bridge, *, dry_run: bool) -> None:
+    def __init__(self, settings: "GatewaySettings", bridge: Bridge) -> None:
         self._settings = settings
         self._bridge = bridge
-        self._dry_run = dry_run
         self._provider = provider_at(settings.base_url)
         self._key_headers = _KEY_HEADERS.get(self._provider or settings.dialect, _USUAL_KEY_HEADERS)
         self._turns = Turns()
@@ -79,7 +78,7 @@ class Proxy:
         if most and size > most:
             reason = f"prompt is too long: about {size:,} tokens, and max_input_tokens is {most:,}"
             self._bridge.warn("max_input_tokens", f"{self._refused} a call whose context is over {most:,} tokens")
-            if not self._dry_run:
+            if not self._bridge.dry_run:
                 raise Rejection(errors.TOO_LONG, reason)
         model, talks = fields.get("model"), route != routes.EMBEDDINGS
         return Call(
@@ -146,7 +145,7 @@ class Proxy:
             self._bridge.warn("unmetered", f"{what} cannot be metered, so what it costs is not counted")
         else:
             self._bridge.warn("unmetered", f"{self._refused} {what}, which may cost money and cannot be metered")
-            if not self._dry_run:
+            if not self._bridge.dry_run:
                 how = "set allow_unmetered: true, or give exec --allow-unmetered"
                 raise Rejection(errors.FORBIDDEN, f"{what} may cost money and cannot be metered. To allow it, {how}")
         ticket = await self._bridge.admit(Call(self._bridge.source, max_output=0, key=self._key(request)))
@@ -164,7 +163,7 @@ class Proxy:
 
     @property
     def _refused(self) -> str:
-        return "would have refused" if self._dry_run else "refused"
+        return "would have refused" if self._bridge.dry_run else "refused"
 
 
 async def _body(request: web.BaseRequest) -> bytes:

@@ -150,7 +150,7 @@ def _stop_unless_held(manager: Manager, state_dir: Path) -> Step:
 
 
 def _still_held(state_dir: Path) -> Iterator[str]:
-    with closing(Store(state_dir, writable=False)) as store:
+    with closing(Store.open(state_dir, writable=False)) as store:
         rules = dict.fromkeys(incident.rule for incident in store.state.incidents if incident.holds_something)
         held = [*(f"rule {rule}" for rule in rules), *(hold.label for hold in store.state.holds.values())]
     if held:

@@ -101,7 +101,8 @@ class _Run:
         self.now = 0.0
         self._skip = skip
         self._runtime = VirtualRuntime(START)
-        self.engine = Engine(self._config(), Store(None, writable=False), self._runtime)
+        self.engine = Engine(self._config(), Store.open(None, writable=False), self._runtime)
+        self.engine.load()
         self._feeds: dict[str, Feed] = {
             name: (Gateway if watch.type == "gateway" else Polled)(name, setup, self.spending, self.engine)
             for name, watch in setup.watches.items()

@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.values import Count, Duration, Flag, Interval, Unset, Url, choice, typed
 from spend_watchdog.core.errors import Failure
+from spend_watchdog.core.inbox import Inbox
 from spend_watchdog.core.ports import Poll, Reading, Source
-from spend_watchdog.gateway.calls import Admitter, Gate
+from spend_watchdog.gateway.calls import Gate
 
 if TYPE_CHECKING:
-    from spend_watchdog.gateway.bridge import Bridge
     from spend_watchdog.gateway.server import Server
 
 Api = Literal["openai", "anthropic"]
@@ -64,7 +64,7 @@ class GatewaySettings(SourceSettings):
     lag: Duration = 0
 
     def build(self, config: Config) -> Source:
-        return Gateway(self, dry_run=config.dry_run)
+        return Gateway(self)
 
     @property
     def dialect(self) -> Api:
@@ -108,14 +108,12 @@ class GatewaySettings(SourceSettings):
 class Gateway(Gate):
     """Only `open` and `bind` take the port, so `check` and `status` work beside a running daemon."""
 
-    def __init__(self, settings: GatewaySettings, *, dry_run: bool) -> None:
+    def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
-        self._dry_run = dry_run
         self._lock = Lock()
         self._socket: socket.socket | None = None
         self._serve: Callable[[socket.socket], Server] | None = None
         self._server: Server | None = None
-        self._bridge: Bridge | None = None
 
     def bind(self) -> socket.socket:
         """Take the port. Callers wait in its backlog until the gateway is open."""
@@ -128,13 +126,12 @@ class Gateway(Gate):
             raise Failure(f"cannot listen on {address}: {why}", permanent=True) from None
         return self._socket
 
-    def open(self, name: str, admitter: Admitter, post: Callable[[Callable[[], None]], None]) -> None:
+    def open(self, name: str, inbox: Inbox) -> None:
         from spend_watchdog.gateway.bridge import Bridge
         from spend_watchdog.gateway.proxy import Proxy
         from spend_watchdog.gateway.server import Server
 
-        self._bridge = Bridge(name, admitter, post)
-        proxy = Proxy(self._settings, self._bridge, dry_run=self._dry_run)
+        proxy = Proxy(self._settings, Bridge(name, inbox))
         self._serve = lambda listener: Server(listener, proxy)
         try:
             self._keep_serving()
@@ -155,8 +152,6 @@ class Gateway(Gate):
             if self._socket:
                 self._socket.close()
             self._serve = self._server = self._socket = None
-        if self._bridge:
-            self._bridge.hear()  # The calls that were cut off have settled.
 
     def _keep_serving(self) -> None:
         with self._lock:

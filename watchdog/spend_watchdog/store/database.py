@@ -39,7 +39,7 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
     db = sqlite3.connect(path, isolation_level=None, timeout=1)
     try:
         db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = FULL")
+        db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA journal_size_limit = 4194304")
         _migrate(db)
         db.execute("PRAGMA busy_timeout = 100")  # Only a stranger can hold it now, and the loop must not wait for one.
@@ -107,10 +107,17 @@ def lacks_room(error: sqlite3.Error) -> bool:
 
 
 @contextmanager
-def transaction(db: sqlite3.Connection) -> Iterator[None]:
-    db.execute("BEGIN IMMEDIATE")
-    with db:
-        yield
+def transaction(db: sqlite3.Connection, *, durable: bool = False) -> Iterator[None]:
+    """A commit always outlives the process. A `durable` one, and all before it, also outlive a power cut."""
+    if durable:
+        db.execute("PRAGMA synchronous = FULL")
+    try:
+        db.execute("BEGIN IMMEDIATE")
+        with db:
+            yield
+    finally:
+        if durable and not db.in_transaction:
+            db.execute("PRAGMA synchronous = NORMAL")
 
 
 def _view(path: Path, options: str, locking: str = "NORMAL") -> sqlite3.Connection:

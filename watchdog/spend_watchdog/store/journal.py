@@ -30,6 +30,10 @@ class Journal:
     def has_unsaved(self) -> bool:
         return bool(self._lines or self._closed)
 
+    @property
+    def unsaved_lines(self) -> int:
+        return len(self._lines)
+
     def note(self, line: JournalLine) -> None:
         self._lines.append(line)
 

@@ -30,7 +30,7 @@ class Store:
     journal: Journal
 
     def __init__(self, state_dir: Path | None, *, writable: bool) -> None:
-        """With no `state_dir`, it lives in memory. If not `writable`, changes are never saved."""
+        """Use `open`."""
         self.dir = state_dir
         self.writable = writable
         self.trouble: str | None = None  # Why the last save failed.
@@ -38,9 +38,22 @@ class Store:
         self.damage: sqlite3.Error | None = None  # Corruption that a save ran into, until `recover`.
         self.set_aside: str | None = None  # What became of a corrupt database, until someone announces it.
         self.state_lost: str | None = None  # Neither copy of the working state could be read.
+        self.untold_loss = False
+        self.changes = 0  # Counts the calls of `touch`, so that others can tell when what they derived is out of date.
+        self._saved_changes = -1
+        self._in_database = self._in_mirror = -1  # The revision that each holds.
         self.state = State()
         self.health: dict[str, SourceHealth] = {}
         self._stranded = False  # The file is gone or the disk had no room to open it, and `db` is a copy in memory.
+
+    @classmethod
+    def open(cls, state_dir: Path | None, *, writable: bool) -> "Store":
+        """With no `state_dir`, it lives in memory. If not `writable`, changes are never saved."""
+        store = cls(state_dir, writable=writable)
+        store._load()
+        return store
+
+    def _load(self) -> None:
         mirrored = self._read_mirror()
         try:
             self._attach(self._connect())
@@ -50,11 +63,18 @@ class Store:
         if mirrored is None and not self.state.revision:
             self._keep_unreadable_mirror()
         if mirrored and mirrored.revision > self.state.revision:
-            if writable and not self.state.revision and not (self.set_aside or self._stranded):
-                self.set_aside = f"the database in {state_dir} was missing or empty"
+            if self.writable and not self.state.revision and not (self.set_aside or self._stranded):
+                self.set_aside = f"the database in {self.dir} was missing or empty"
             self.state = mirrored
         self._seen = _STATE.dump_json(self.state)
-        self._in_database = self._in_mirror = -1  # The revision that each holds.
+
+    @property
+    def is_touched(self) -> bool:
+        return self.changes != self._saved_changes
+
+    def touch(self) -> None:
+        """The working state or a source's health may have changed."""
+        self.changes += 1
 
     @property
     def state_is_saved(self) -> bool:
@@ -62,33 +82,19 @@ class Store:
             self._in_database == self.state.revision and not self._stranded
         )
 
-    def save(self, *, health: bool = False) -> None:
-        """Write what has changed. Sights change at every poll, so alone they are written only on request."""
-        if not self.writable:
+    def save(self) -> None:
+        """Write what has changed. Only after a `touch` does it wait for the disk, or look at more than the ledger."""
+        touched, self._saved_changes = self.is_touched, self.changes
+        if not self.writable or (not touched and not self.trouble and self._write_ledger()):
             return
-        if _STATE.dump_json(self.state) != self._seen:
+        if (text := _STATE.dump_json(self.state)) != self._seen:
             self.state.revision += 1
-            self._seen = _STATE.dump_json(self.state)
-        self.trouble = self._write(health)
+            self._seen = b'{"revision":%d,%b' % (self.state.revision, text.partition(b",")[2])
+        self.trouble = self._write()
         if self.trouble and self.dir and not self.damage:
             self.untold_trouble = self.trouble
             if folder.drop_ballast(self.dir):
-                self.trouble = self._write(health)
-
-    def save_ledger_unsynced(self) -> None:
-        """Without waiting for the disk, which is enough to outlive this process. Follow it with a `save` of sights."""
-        if not self.writable or self.trouble:
-            self.save()
-            return
-        self.db.execute("PRAGMA synchronous = NORMAL")
-        try:
-            with database.transaction(self.db):
-                self.ledger.write()
-            self.ledger.written()
-        except sqlite3.Error:
-            self.save()  # It knows what to do about a full disk, and how to tell of one.
-        finally:
-            self.db.execute("PRAGMA synchronous = FULL")
+                self.trouble = self._write()
 
     def recover(self, error: sqlite3.Error | ValueError) -> None:
         """Set a corrupt database aside and carry on with an empty one. The working state is kept."""
@@ -109,9 +115,11 @@ class Store:
         self._attach(self._connect() if self.writable else database.open_in_memory())
         self._in_database, self.damage = -1, None
         self.health.clear()
+        self.touch()
 
     def close(self) -> None:
-        self.save(health=True)
+        self.touch()
+        self.save()
         self.db.close()
 
     def _connect(self) -> sqlite3.Connection:
@@ -187,6 +195,7 @@ class Store:
         if self.writable:
             with suppress(OSError):
                 kept = kept.rename(f"{kept}.corrupt-{time.time_ns()}")
+        self.untold_loss = True
         self.state_lost = (
             "the record of open stops cannot be read, so earlier stops are no longer enforced and resume cannot undo "
             "them. Whatever was paused, disabled or stopped stays so until you put it back by hand"
@@ -194,7 +203,18 @@ class Store:
         if kept.exists():
             self.state_lost += f". The record is kept as {kept}"
 
-    def _write(self, health: bool) -> str | None:
+    def _write_ledger(self) -> bool:
+        """False if that fails. `_write` knows what to do about a full disk, and how to tell of one."""
+        if self.ledger.has_unsaved:
+            try:
+                with database.transaction(self.db):
+                    self.ledger.write()
+            except sqlite3.Error:
+                return False
+            self.ledger.written()
+        return True
+
+    def _write(self) -> str | None:
         """The database first: a mirror that is ahead of it would be an incident without its charges."""
         trouble = None
         revision = self.state.revision
@@ -203,8 +223,7 @@ class Store:
                 # SQLite would go on writing to the deleted file without a word.
                 self._move_to(database.in_memory(self.db), stranded=True)
                 self._in_mirror = -1
-            if health or self._in_database != revision or self.ledger.has_unsaved or self.journal.has_unsaved:
-                self._write_database()
+            self._write_database()
             if self._stranded:
                 self._return_to_disk()
         except sqlite3.Error as error:
@@ -224,7 +243,7 @@ class Store:
         documents = {"sights": _HEALTH.dump_json(self.health).decode()}
         if self._in_database != self.state.revision:
             documents["state"] = self._seen.decode()
-        with database.transaction(self.db):
+        with database.transaction(self.db, durable=True):
             self.ledger.write()
             self.journal.write()
             self.db.executemany("INSERT OR REPLACE INTO documents VALUES (?, ?)", documents.items())

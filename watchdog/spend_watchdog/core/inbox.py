@@ -1,0 +1,85 @@
+"""How news reaches the engine from outside its loop: readings that are pushed, and commands from a person."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from spend_watchdog.core.ports import Reading
+
+
+@dataclass(frozen=True)
+class ResumeRequest:
+    rules: tuple[str, ...] = ()  # None of them means all.
+    value: str | None = None
+    allow: str | None = None  # As typed: it is dollars to one rule, and tokens or calls to another.
+    by: str = ""
+
+
+@dataclass(frozen=True)
+class AckRequest:
+    acknowledged_by: str
+
+
+Request = AckRequest | ResumeRequest
+
+
+@dataclass(frozen=True)
+class Reply:
+    lines: list[str]
+    status: int  # For the command line to exit with.
+
+
+class Command(NamedTuple):
+    """`reply` is called once, on the engine's loop, when the command has been carried out and saved."""
+
+    request: Request
+    reply: Callable[[Reply], None]
+
+
+class Push(NamedTuple):
+    """A reading that nobody polled for. `stored` is called on the engine's loop, with whether it reached the disk."""
+
+    source: str
+    reading: Reading
+    stored: Callable[[bool], None] | None = None
+
+
+class Inbox:
+    """Any thread may send. The engine takes the messages in order, at the start of a pass.
+
+    Besides `Push` and `Command`, they may be a gateway's: see `gateway/calls.py`.
+    """
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.wake = wake
+        self._messages: deque[object] = deque()
+        # The engine sets these two, for listeners to read.
+        self.dry_run = False
+        self.stopping = False  # A stop has just begun, and should have the processor to itself.
+
+    def send(self, message: object, *, wake: bool = True) -> None:
+        self._messages.append(message)
+        if wake:
+            self.wake()
+
+    def take(self) -> Iterator[object]:
+        for _ in range(len(self._messages)):
+            yield self._messages.popleft()
+
+
+class Listener(ABC):
+    """A source or a channel that waits for news on a port or a socket of its own.
+
+    Only the daemon and `exec` open one, so `check` and `status` work beside them. One whose settings have not changed
+    stays open through a reload, so it must be built from those settings alone.
+    """
+
+    @abstractmethod
+    def open(self, name: str, inbox: Inbox) -> None:
+        """Start listening. `name` is its name in the config. A source reports any trouble when it is next polled."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up the port and the thread, at once."""

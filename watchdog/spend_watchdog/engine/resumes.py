@@ -1,0 +1,47 @@
+"""What a resume leaves behind: a line under a group's spend, or leave for a source to stay blind."""
+
+from dataclasses import replace
+
+from spend_watchdog.core.rules import Resume
+from spend_watchdog.core.state import Incident
+from spend_watchdog.engine.runtime import Runtime
+from spend_watchdog.store.store import Store
+
+
+class Resumes:
+    def __init__(self, store: Store, runtime: Runtime) -> None:
+        self._store = store
+        self._runtime = runtime
+
+    def draw_line(self, incident: Incident, allow: int | None) -> None:
+        """What the incident's group has spent so far no longer counts towards its rule."""
+        resume = Resume(self._runtime.now(), self._store.ledger.serial, allow, incident.each)
+        self._store.state.memory_of(incident.rule).resumes[incident.group] = resume
+        self._store.touch()
+
+    def excuse(self, rule: str, sources: list[str]) -> None:
+        """The rule does not stop for the blindness of these sources, until each has been read again."""
+        self._store.state.memory_of(rule).blind_excused = sources
+        self._store.touch()
+
+    def end_excuses(self, source: str) -> None:
+        for rule, memory in self._store.state.marks.items():
+            if source in memory.blind_excused:
+                self.excuse(rule, [other for other in memory.blind_excused if other != source])
+
+    def mend(self) -> None:
+        """A line in the future, or in a ledger that has been replaced, would hide new spend. Move it to the present."""
+        now, serial = self._runtime.now(), self._store.ledger.serial
+        for memory in self._store.state.marks.values():
+            for group, resume in memory.resumes.items():
+                memory.resumes[group] = replace(resume, at=min(resume.at, now), serial=min(resume.serial, serial))
+        self._store.touch()
+
+    def times(self) -> list[float]:
+        return sorted({resume.at for memory in self._store.state.marks.values() for resume in memory.resumes.values()})
+
+    def forget_before(self, time: float) -> None:
+        for memory in self._store.state.marks.values():
+            for group in [group for group, resume in memory.resumes.items() if resume.at < time]:
+                del memory.resumes[group]
+                self._store.touch()
