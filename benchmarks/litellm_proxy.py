@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
-KEY = "sk-benchmark-only-0123456789abcdef0123456789"
-
 from tests.support.host import free_port
+
+KEY = "sk-benchmark-only-0123456789abcdef0123456789"
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def api(request, world, serve, monkeypatch):
         start(*args, **options)
         target = world.engine.enforcer.targets["keys"]
         found = target.find(Sweep())
-        return [*found.problems, *(text for ok, text in target.probe() if ok is False)]
+        return [*found.problems, *(text for kind, text in target.probe() if kind == "fault")]
 
     api.start, api.trip, api.findings = start, trip, findings
     return api

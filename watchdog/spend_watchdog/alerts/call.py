@@ -44,6 +44,9 @@ class Call(Channel):
 def speech(alert: Alert) -> str:
     """What happened and whether it was stopped. Nobody can take down a command by ear."""
     lines = (safe(line, 200).rstrip(".") + "." for line in (*alert.headlines[:2], *alert.brief[:2]))
-    news = safe(f"This is spend watchdog on {alert.host}{', in dry-run' * alert.dry_run}. {' '.join(lines)}", _LONGEST)
+    news = safe(
+        f"This is spend watchdog on {alert.host}{(', in dry-run' if alert.dry_run else '')}. {' '.join(lines)}",
+        _LONGEST,
+    )
     repeats = alert.level == "critical" and alert.incidents
     return news + (" To stop these calls, run spend watchdog ack." if repeats else "")

@@ -62,7 +62,7 @@ class Sms(Channel):
 
 def render(alert: Alert) -> str:
     """The origin and the command stay whole. The lines between them share what room is left."""
-    origin = _gsm(f"{alert.level.upper()} {alert.host[:24]}{' (dry-run)' * alert.dry_run}: ")
+    origin = _gsm(f"{alert.level.upper()} {alert.host[:24]}{(' (dry-run)' if alert.dry_run else '')}: ")
     command = "".join(f"\n{line}" for line in alert.commands)
     if command != _gsm(command) or _size(command) > _LONGEST_COMMAND:
         command = f"\n{_FALLBACK_COMMAND}"  # A command that is altered is worse than none.

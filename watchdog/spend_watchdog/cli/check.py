@@ -10,7 +10,7 @@ from spend_watchdog.core.text import counted, listed
 from spend_watchdog.diagnostics import check, status
 from spend_watchdog.install.identity import become_service
 
-_KINDS = {True: "ok", None: "warning", False: "failing"}
+_REMARKS = {"proven": "ok", "warning": "warning", "fault": "failing"}
 
 
 @click.command("check")
@@ -28,7 +28,7 @@ def command(path: Path | None, offline: bool, as_json: bool) -> None:
       spend-watchdog check -c config.yaml
     """
     if not offline:
-        become_service(locations.find_config(path), "check", *["--json"] * as_json)
+        become_service(locations.find_config(path), "check", *(["--json"] if as_json else []))
     config = load_config(path, secrets=not offline)
     if offline:
         if as_json:
@@ -37,10 +37,10 @@ def command(path: Path | None, offline: bool, as_json: bool) -> None:
             for caution in config.cautions:
                 display.remark("warning", caution)
             parts = counted(len(config.sources), "source"), counted(len(config.rules), "rule")
-            click.echo(f"{config.path} is valid: {' and '.join(parts)}" + ", in dry-run" * config.dry_run)
+            click.echo(f"{config.path} is valid: {' and '.join(parts)}" + (", in dry-run" if config.dry_run else ""))
         return
     snapshot, targets = check.check(config)
-    failing = any(finding.ok is False for target in targets.values() for finding in target.findings)
+    failing = any(finding.kind == "fault" for target in targets.values() for finding in target.findings)
     if as_json:
         print_json(snapshot.public() | {"targets": {name: target.public() for name, target in targets.items()}})
     else:
@@ -48,7 +48,9 @@ def command(path: Path | None, offline: bool, as_json: bool) -> None:
         if targets:
             click.secho("\nTargets", bold=True)
         for name, target in targets.items():
-            click.echo(f"  {name}: {target.summary}" + f": {listed(target.would_stop, 50)}" * bool(target.would_stop))
-            for ok, text in target.findings:
-                display.remark(_KINDS[ok], text, indent="    ")
+            click.echo(
+                f"  {name}: {target.summary}" + (f": {listed(target.would_stop, 50)}" if target.would_stop else "")
+            )
+            for kind, text in target.findings:
+                display.remark(_REMARKS[kind], text, indent="    ")
     sys.exit(snapshot.exit_status or int(failing))

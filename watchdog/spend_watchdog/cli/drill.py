@@ -15,7 +15,7 @@ from spend_watchdog.diagnostics import drill, status
 from spend_watchdog.install.identity import become_service
 from spend_watchdog.store import folder
 
-_HEADINGS = {True: ("Proven", "green"), None: ("Not proven", "yellow"), False: ("FAILED", "red")}
+_HEADINGS = {"proven": ("Proven", "green"), "warning": ("Not proven", "yellow"), "fault": ("FAILED", "red")}
 
 
 @click.command("drill")
@@ -38,15 +38,17 @@ def command(path: Path | None) -> None:
         click.echo(f"Sending a test through {', '.join(config.alerts)}, and waiting for delivery...\n")
     findings = [*drill.rehearse(config), *_other_user(config)]
     if snapshot.running:
-        findings += [Finding(False, f"source {name}: {s.error}") for name, s in snapshot.sources.items() if s.error]
-        findings += [Finding(False, fault) for fault in snapshot.faults]
+        findings += [Finding("fault", f"source {name}: {s.error}") for name, s in snapshot.sources.items() if s.error]
+        findings += [Finding("fault", fault) for fault in snapshot.faults]
     else:
-        findings.append(Finding(None, "sources: no daemon is reading them. `spend-watchdog check` reads each once"))
-    for ok, (heading, colour) in _HEADINGS.items():
-        if lines := [f"  {safe(finding.text)}" for finding in findings if finding.ok is ok]:
+        findings.append(
+            Finding("warning", "sources: no daemon is reading them. `spend-watchdog check` reads each once")
+        )
+    for kind, (heading, colour) in _HEADINGS.items():
+        if lines := [f"  {safe(finding.text)}" for finding in findings if finding.kind == kind]:
             click.echo("\n".join([click.style(heading, fg=colour, bold=True), *lines, ""]))
-    failed = any(finding.ok is False for finding in findings)
-    if reasons := drill.why_unarmed(config, snapshot) + ["what failed must be mended"] * failed:
+    failed = any(finding.kind == "fault" for finding in findings)
+    if reasons := drill.why_unarmed(config, snapshot) + (["what failed must be mended"] if failed else []):
         click.secho(f"The watchdog is NOT ARMED: {'; '.join(reasons)}.", fg="red", bold=True)
     else:
         click.secho("The watchdog is armed.", fg="green", bold=True)
@@ -57,5 +59,7 @@ def _other_user(config: Config) -> list[Finding]:
     with suppress(psutil.Error):
         pid = folder.daemon_pid(config.state_dir)
         if pid and (daemon := psutil.Process(pid)).uids().effective != os.geteuid():
-            return [Finding(None, f"the daemon's own rights: it runs as {daemon.username()}, and this drill does not")]
+            return [
+                Finding("warning", f"the daemon's own rights: it runs as {daemon.username()}, and this drill does not")
+            ]
     return []

@@ -34,8 +34,8 @@ def command(path: Path | None) -> None:
             made.write(os.fsencode(draft.text()))
     except OSError as error:
         raise Failure(f"cannot write {file}: {error.strerror}") from None
-    sudo = "sudo " * (file == locations.SYSTEM_CONFIG)
-    option = f" -c {shlex.quote(str(file))}" * bool(path)
+    sudo = "sudo " if file == locations.SYSTEM_CONFIG else ""
+    option = f" -c {shlex.quote(str(file))}" if path else ""
     click.echo("\n".join(["Found:", *(f"  {safe(line)}" for line in draft.summary)]))
     click.echo(f"\nWrote {file}, in dry-run. Set its limits and alerts, then:")
     for name, why in (

@@ -62,7 +62,7 @@ def _summary(spending: Spending) -> str:
     if spending.last_read is None and not spending.usd:
         return "unknown: never read"
     counts = (counted(n, unit) for n, unit in ((spending.tokens, "token"), (spending.calls, "call")) if n)
-    amounts = ", ".join([dollars(spending.usd) + " (partly estimated)" * spending.estimated, *counts])
+    amounts = ", ".join([dollars(spending.usd) + (" (partly estimated)" if spending.estimated else ""), *counts])
     return f"{amounts}; {display.age(spending.last_read)}"
 
 
@@ -79,7 +79,9 @@ def _chart(report: Report, spending: Spending, zone: tzinfo) -> None:
     axis = "".join(click.style("^", fg="red", bold=True) if n in trips else "-" for n in range(report.width))
     click.echo(f"  {'$0':>{margin}} +{axis}")
     start = f"{datetime.fromtimestamp(report.first, zone):%b %d %H:%M} "
-    click.echo(f"  {'':{margin}}  {start}{'now':>{max(3, report.width - len(start))}}" + "  ^ incident" * bool(trips))
+    click.echo(
+        f"  {'':{margin}}  {start}{'now':>{max(3, report.width - len(start))}}" + ("  ^ incident" if trips else "")
+    )
 
 
 def _tops(report: Report, spending: Spending) -> None:

@@ -73,7 +73,7 @@ def command(names: tuple[str, ...], path: Path | None, rate: int | None, max_los
     for name, each in scenarios.items():
         setups[name], results[name] = worst(config, each)
     if config.dry_run:
-        click.secho(_DRY_RUN + "\n" * (not as_json), fg="yellow", err=as_json)
+        click.secho(_DRY_RUN + ("" if as_json else "\n"), fg="yellow", err=as_json)
     if as_json:
         print_json(report.public(config, results))
     else:
@@ -92,5 +92,5 @@ def command(names: tuple[str, ...], path: Path | None, rate: int | None, max_los
 
 
 def _show(title: str, rest: str, lines: list[str], err: bool = False) -> None:
-    click.echo(click.style(title, bold=True) + f": {safe(rest)}" * bool(rest), err=err)
+    click.echo(click.style(title, bold=True) + (f": {safe(rest)}" if rest else ""), err=err)
     click.echo("".join(f"  {safe(line)}\n" for line in lines), err=err)

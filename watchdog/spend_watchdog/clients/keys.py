@@ -104,7 +104,7 @@ class KeyAccount(ABC):
 
     def prove_power(self) -> Finding:
         """For `check`, once the keys have been listed."""
-        return Finding(True, f"the credential may change keys at {self.peer}")
+        return Finding("proven", f"the credential may change keys at {self.peer}")
 
     def current(self, id: str, project: str = "") -> Key | None:
         """As `key`, but a 404 alone is no proof that it is gone: a proxy in between may not pass that route."""

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from threading import Event
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.charges import Charge, Gauge
@@ -27,9 +27,9 @@ class Notice(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """A line for `check`. `ok` is False for a fault, True for something proven and None for a warning."""
+    """A line for `check` and `drill`."""
 
-    ok: bool | None
+    kind: Literal["proven", "warning", "fault"]
     text: str
 
 

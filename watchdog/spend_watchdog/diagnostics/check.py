@@ -30,8 +30,9 @@ class TargetCheck:
     selects_nothing: bool = False  # It looked everywhere, and found nothing, running or already down.
 
     def public(self) -> dict[str, list[str]]:
-        lists = (("proven", True), ("warnings", None), ("faults", False))
-        return {"would_stop": self.would_stop} | {k: [f.text for f in self.findings if f.ok is ok] for k, ok in lists}
+        lists = {"proven": "proven", "warnings": "warning", "faults": "fault"}
+        texts = {key: [text for its, text in self.findings if its == kind] for key, kind in lists.items()}
+        return {"would_stop": self.would_stop} | texts
 
 
 def check(config: Config) -> tuple[Snapshot, dict[str, TargetCheck]]:
@@ -45,8 +46,8 @@ def check(config: Config) -> tuple[Snapshot, dict[str, TargetCheck]]:
         probes = checker.each({name: (r.source.probe, r.source.deadline) for name, r in engine.pollers.items()})
         found = snapshot(engine, running=running)
     for name, result in probes.items():
-        for ok, text in [Finding(False, str(result))] if isinstance(result, Failure) else result:
-            (found.faults if ok is False else found.warnings).append(f"source {name}: {safe(text)}")
+        for kind, text in [Finding("fault", str(result))] if isinstance(result, Failure) else result:
+            (found.faults if kind == "fault" else found.warnings).append(f"source {name}: {safe(text)}")
     return found, targets
 
 
@@ -88,14 +89,14 @@ class _Checker:
             if logs and all(checks[name].selects_nothing for name in rule.stop):
                 text = f"it finds nothing while {listed(logs)} logs new spend, so rule {rule.name} would stop nothing"
                 for name in rule.stop:
-                    checks[name].findings.append(Finding(False, text))
+                    checks[name].findings.append(Finding("fault", text))
         return checks
 
     def _try(self, names: Iterable[str]) -> dict[str, TargetCheck]:
         sweep, targets = Sweep(key_ids=self._engine.context.key_ids()), self._engine.enforcer.targets
         results = self.each({name: (partial(_try, targets[name], sweep), targets[name].deadline) for name in names})
         return {
-            name: TargetCheck("cannot be checked", [], [Finding(False, str(r))]) if isinstance(r, Failure) else r
+            name: TargetCheck("cannot be checked", [], [Finding("fault", str(r))]) if isinstance(r, Failure) else r
             for name, r in results.items()
         }
 
@@ -126,9 +127,12 @@ class _Checker:
 def _try(target: Target, sweep: Sweep) -> TargetCheck:
     found = target.find(sweep)
     running = [safe(resource.label) for resource in found.resources if resource.running]
-    findings = [*(Finding(False, text) for text in found.problems), *(Finding(None, text) for text in found.notes)]
+    findings = [
+        *(Finding("fault", text) for text in found.problems),
+        *(Finding("warning", text) for text in found.notes),
+    ]
     summary = (
         f"would {target.verbs[0]} {counted(len(running), *target.nouns)}" if running else "finds nothing to stop now"
     )
-    unique = dict.fromkeys(Finding(ok, safe(text)) for ok, text in (*findings, *target.probe()))
+    unique = dict.fromkeys(Finding(kind, safe(text)) for kind, text in (*findings, *target.probe()))
     return TargetCheck(summary, running, list(unique), selects_nothing=not (found.resources or found.problems))

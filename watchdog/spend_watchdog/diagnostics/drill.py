@@ -47,13 +47,13 @@ def rehearse(config: Config) -> list[Finding]:
             runtime.start(title, trial, partial(results.__setitem__, title), deadline)
         while len(results) < len(trials):
             runtime.turn(0.25)
-    findings = [] if config.alerts else [Finding(None, "alerts: there is none, so a trip wakes nobody")]
+    findings = [] if config.alerts else [Finding("warning", "alerts: there is none, so a trip wakes nobody")]
     for title in trials:
         result = results[title]
-        lines = [Finding(False, str(result))] if isinstance(result, Failure) else result
-        findings += [Finding(ok, f"{title}: {text}") for ok, text in dict.fromkeys(lines)]
+        lines = [Finding("fault", str(result))] if isinstance(result, Failure) else result
+        findings += [Finding(kind, f"{title}: {text}") for kind, text in dict.fromkeys(lines)]
     for name, check in check_targets(config).items():
-        findings += [Finding(ok, f"target {name}: {text}") for ok, text in _proof(config.targets[name].type, check)]
+        findings += [Finding(kind, f"target {name}: {text}") for kind, text in _proof(config.targets[name].type, check)]
     return findings
 
 
@@ -83,12 +83,12 @@ def _test_alert(config: Config) -> Alert:
 def _deliver(channel: Channel, alert: Alert, recipient: str) -> list[Finding]:
     receipt = _send(channel, alert, recipient)
     if receipt is None:
-        return [Finding(True, "the test was accepted")]
+        return [Finding("proven", "the test was accepted")]
     began, trouble = time.monotonic(), ""
     while (waited := time.monotonic() - began) < DELIVERY_WAIT:
         try:
             if channel.arrived(receipt):
-                return [Finding(True, "the test was delivered")]
+                return [Finding("proven", "the test was delivered")]
         except Undelivered:
             raise
         except Failure as failure:
@@ -123,17 +123,19 @@ def _kill_dummies() -> list[Finding]:
                 os.killpg(root.pid, signal.SIGKILL)
     if outcome.survivors or len(outcome.stopped) < 3:
         raise Failure(f"only {len(outcome.stopped)} of 3 dummy processes died. {'; '.join(outcome.survivors)}")
-    return [Finding(True, "a dummy tree of 3 processes was frozen and killed, an orphan among them")]
+    return [Finding("proven", "a dummy tree of 3 processes was frozen and killed, an orphan among them")]
 
 
-def _proof(kind: str, check: TargetCheck) -> list[Finding]:
+def _proof(type: str, check: TargetCheck) -> list[Finding]:
     if not check.would_stop:
-        if any(finding.ok is False for finding in check.findings):
+        if any(finding.kind == "fault" for finding in check.findings):
             return check.findings
-        return [Finding(None, "it finds nothing to stop now. Drill again while the agent runs"), *check.findings]
-    findings = [Finding(True, f"{check.summary}: {listed(check.would_stop)}"), *check.findings]
-    if all(finding.ok is None for finding in check.findings):
+        return [Finding("warning", "it finds nothing to stop now. Drill again while the agent runs"), *check.findings]
+    findings = [Finding("proven", f"{check.summary}: {listed(check.would_stop)}"), *check.findings]
+    if all(finding.kind == "warning" for finding in check.findings):
         # A process target tries a null signal on each, and reports only refusals.
-        tried = kind == "process"
-        findings.append(Finding(True, "it may signal each of them") if tried else Finding(None, "the right to do so"))
+        tried = type == "process"
+        findings.append(
+            Finding("proven", "it may signal each of them") if tried else Finding("warning", "the right to do so")
+        )
     return findings

@@ -127,7 +127,9 @@ class Draft:
         group = next((name for name in ("api", "litellm") if name in self._groups), None)
         for program in self._found.running:
             has_target = any(program in each.stop for each in self._groups.values())
-            self.summary.append(f"{program} is running" + ", but no source sees it" * (not has_target and not group))
+            self.summary.append(
+                f"{program} is running" + (", but no source sees it" if not has_target and not group else "")
+            )
             if group and not has_target:
                 self._add_target(group, program)
 

@@ -113,7 +113,7 @@ def _unit(path: Path, state_dir: Path, own: Sequence[str], *, user: bool) -> str
     body = body[body.index("[Unit]") : body.index(_SYSTEM_ONLY) if user else None]
     body = body.replace(f"--config {SYSTEM_CONFIG}", f"--config {_command_line([path])}")
     body = body.replace(f"/usr/bin/env {NAME}", _command_line(PROGRAM))
-    edit = f"systemctl {'--user ' * user}edit {NAME}"
+    edit = f"systemctl {('--user ' if user else '')}edit {NAME}"
     lines = "\n".join(["# For this config.", *own, _STATE_KEY + json.dumps(str(state_dir))])
     install = install.replace("multi-user", "default") if user else install
     return f"# {MARK}. For changes that outlive the next install: {edit}\n\n{body}{lines}\n\n[Install]{install}"

@@ -123,7 +123,7 @@ def _add_service(plan: Plan, manager: Manager, texts: Mapping[Path, str]) -> Non
     plan.obstacles += [f"{path} was not written by install. Move it away first" for path in foreign]
     plan.steps += [steps.remove(path) for path in _written(manager) if path not in texts]
     plan.steps += [steps.write(path, text, 0o755 if path == _LAUNCHER else 0o644) for path, text in texts.items()]
-    log = f"See: journalctl {'--user ' * manager.user}-u {NAME}"
+    log = f"See: journalctl {('--user ' if manager.user else '')}-u {NAME}"
     plan.steps += [
         steps.run(*manager.command, "daemon-reload"),
         steps.run(*manager.command, "enable", UNIT),

@@ -99,8 +99,8 @@ class Setup:
         seen = [f"{name} ({_timing(watch)})" for name, watch in self.watches.items()]
         yield f"Spent at {self.provider}. " + (f"Seen by {', '.join(seen)}." if seen else "No rule sees it.")
         for name, brake in self.brakes.items():
-            grace = f", after {duration(brake.grace)} of grace" * bool(brake.grace)
-            yield f"Target {name} {brake.does}{grace}" + f", if {brake.proviso}" * bool(brake.proviso) + "."
+            grace = f", after {duration(brake.grace)} of grace" if brake.grace else ""
+            yield f"Target {name} {brake.does}{grace}" + (f", if {brake.proviso}" if brake.proviso else "") + "."
         if any(rule.measure == "repeats" for rule in self.rules.values()):
             yield "Every call sends the same turn."
         if any(rule.measure in ("tokens", "calls") for rule in self.rules.values()):
@@ -111,9 +111,9 @@ class Setup:
 
 def watched(config: Config) -> list[Provider]:
     """The providers at which some rule sees spend. A source that could be any model's names only the first."""
-    all_health = [_providers(config.sources[name]) for rule in config.rules.values() for name in rule.sources]
-    models = [provider for provider in MODELS if (provider,) in all_health] or [MODELS[0]] * (MODELS in all_health)
-    return [*models, "ec2"] if any("ec2" in sight for sight in all_health) else models
+    seen = [_providers(config.sources[name]) for rule in config.rules.values() for name in rule.sources]
+    models = [provider for provider in MODELS if (provider,) in seen] or ([MODELS[0]] if MODELS in seen else [])
+    return [*models, "ec2"] if any("ec2" in sight for sight in seen) else models
 
 
 def arrangements(config: Config, scenario: Scenario) -> Iterator[Setup]:
@@ -201,20 +201,22 @@ def _brake(
     seeing: Iterable[SourceSettings],
 ) -> Brake:
     own = {field.alias or name: getattr(target, name) for name, field in type(target).model_fields.items()}
-    provisos = ["its command does what it should"] * (target.type == "command")
+    provisos = ["its command does what it should"] if target.type == "command" else []
     selects = True
     if target.type == "ec2":
         regions = [labels["region"]] if "region" in labels else [r for source in seeing for r in _regions(source)]
         # A list of ids holds no instance that the agent has yet to launch.
         selects = not own["ids"] and any(_covers(target, region) for region in regions or [""])
-        provisos += ["they have its tags"] * bool(own["tags"])
-        provisos += [f"they are in {listed(_regions(target))}"] * bool(own["regions"] and "region" not in labels)
+        provisos += ["they have its tags"] if own["tags"] else []
+        provisos += [f"they are in {listed(_regions(target))}"] if own["regions"] and "region" not in labels else []
     elif target.type == "api-key":
         lender, key = config.sources[own["source"]], labels.get("key")
         is_same_account = all(_is_same(source, lender) for source in seeing if source.type == lender.type)
         is_covered = not key or (key not in own["except"] and not {"all", key}.isdisjoint(own["keys"]))
         selects = provider in _providers(lender) and is_same_account and is_covered
-        provisos += ["they use a key that it covers"] * (not key and bool(own["except"] or "all" not in own["keys"]))
+        provisos += (
+            ["they use a key that it covers"] if not key and bool(own["except"] or "all" not in own["keys"]) else []
+        )
     if effects := TARGETS[target.type].get(provider, ()) if selects else ():
         return Brake(target.type, effects, target.every, own.get("grace", 0), " and ".join(provisos))
     return Brake(target.type, (), target.every)
@@ -223,4 +225,4 @@ def _brake(
 def _timing(watch: Watch) -> str:
     if watch.type == "gateway":
         return "before each call"
-    return f"{duration(watch.delay)} late, " * bool(watch.delay) + f"read every {duration(watch.every)}"
+    return (f"{duration(watch.delay)} late, " if watch.delay else "") + f"read every {duration(watch.every)}"

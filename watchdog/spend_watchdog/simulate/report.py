@@ -57,7 +57,7 @@ def outcome(setup: Setup, result: Result) -> Iterator[str]:
     yield from _chart(result, setup.scenario.length)
     loss = f"{dollars(result.loss)} lost, against {dollars(result.unguarded_loss)} unguarded"
     if result.stopped_at is not None:
-        again = f" It comes back, and trips {counted(result.restarts, 'more time')}." * bool(result.restarts)
+        again = f" It comes back, and trips {counted(result.restarts, 'more time')}." if result.restarts else ""
         yield f"Stopped by {result.rule} after {duration(result.stopped_at)}: {loss}.{again}"
     else:
         yield f"NOT STOPPED: {loss}."
@@ -71,7 +71,9 @@ def timeline(setup: Setup, result: Result) -> Iterator[str]:
     events = [Event(0, "the spending starts"), *result.timeline[:_FIRST_EVENTS]]
     if left_out := result.timeline[_FIRST_EVENTS:]:
         events.append(Event(left_out[-1].time, f"the last of {counted(len(left_out), 'more event')}"))
-    events.append(Event(setup.scenario.length, "the scenario ends" + ", and no rule has tripped" * (not result.rule)))
+    events.append(
+        Event(setup.scenario.length, "the scenario ends" + ("" if result.rule else ", and no rule has tripped"))
+    )
     for time, text in events:
         yield f"{duration(time):>11}  {dollars(round(total(result.flows, time))):>12}  {text}"
 
@@ -82,9 +84,11 @@ def untripped(config: Config) -> Iterator[str]:
             yield f"{provider}: no limit, since no rule is sure to count its dollars."
             continue
         hour, midnight, month = (dollars(cents(amount)) for amount in most[:3])
-        hour += " in an hour" + f" ({midnight} across midnight)" * (midnight != hour)
+        hour += " in an hour" + (f" ({midnight} across midnight)" if midnight != hour else "")
         yield (
-            f"{provider}: just under {hour} and {month} in a 31-day month" + f", {most.scope}" * bool(most.scope) + "."
+            f"{provider}: just under {hour} and {month} in a 31-day month"
+            + (f", {most.scope}" if most.scope else "")
+            + "."
         )
     yield "Spend that no source sees has no limit."
 
@@ -114,10 +118,10 @@ def _chart(result: Result, length: float) -> Iterator[str]:
     for row in reversed(range(_HEIGHT)):
         middle = top * (row + 0.5) / _HEIGHT
         small = "_" if row == 0 else ""
-        memory = "".join(
+        marks = "".join(
             "#" if lost > middle else small if small and lost else "." if unguarded > middle else " "
             for lost, unguarded in columns
         )
-        yield f"{dollars(top) * (row == _HEIGHT - 1):>{margin}} |{memory}".rstrip()
+        yield f"{(dollars(top) if row == _HEIGHT - 1 else ''):>{margin}} |{marks}".rstrip()
     legend = "_ and # lost   . unguarded"
     yield f"{'':{margin}} 0{legend:^{_WIDTH - len(duration(length))}}{duration(length)}"

@@ -22,7 +22,7 @@ def earliest_trip(meter: Meter, feed: Feed, flows: Sequence[Flow], setup: Setup,
         return now if any(flow.start >= feed.polled for flow in begun) else inf
     seen = feed.polled - feed.watch.delay
     one_call = setup.scenario.call.spend * setup.scenario.per_micro(rule.measure)
-    reserved = one_call * isinstance(feed, Gateway)
+    reserved = one_call if isinstance(feed, Gateway) else 0
     values: defaultdict[str, int] = defaultdict(int)
     for verdict in meter.verdicts(START + now):
         if not (verdict.late and verdict.crossed):

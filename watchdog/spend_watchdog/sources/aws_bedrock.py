@@ -86,7 +86,7 @@ class BedrockSource(Source):
         every, count = self._settings.every, sum(self._metrics.values())
         monthly = dollars(round(30 * DAY / every * count * _METRIC_COST))
         text = f"reading {counted(count, 'CloudWatch metric')} every {duration(every)} costs about {monthly} a month"
-        return ([Finding(None, text)] if count else []) + counted_twice(self._settings, self._config)
+        return ([Finding("warning", text)] if count else []) + counted_twice(self._settings, self._config)
 
     def _read_region(self, poll: Poll, region: str) -> Reading:
         reader = _Region(self._settings.account(), region, self._pricer, poll)

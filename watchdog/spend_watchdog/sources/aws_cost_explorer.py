@@ -75,7 +75,7 @@ class CostExplorerSource(Source):
 
     def probe(self) -> list[Finding]:
         warned = self._settings.every < HOUR and self._requests == 1
-        return [] if warned else [Finding(None, self._settings.cost(self._requests))]
+        return [] if warned else [Finding("warning", self._settings.cost(self._requests))]
 
     def _results(self, since: float, now: float) -> list[Reply]:
         query = self._settings.account().pages(

@@ -121,9 +121,9 @@ class OpenAI(KeyAccount):
             self.call("POST", _path(min(projects, default="none"), "key_spend_watchdog_check"), body={})
         except HttpFailure as failure:
             if failure.permanent:
-                return Finding(False, f"admin_key can read but not stop. Give it write access to keys: {failure}")
+                return Finding("fault", f"admin_key can read but not stop. Give it write access to keys: {failure}")
             if failure.status != 404:
-                return Finding(None, f"whether admin_key may change keys is unproven: {failure}")
+                return Finding("warning", f"whether admin_key may change keys is unproven: {failure}")
         return super().prove_power()
 
     def _projects(self) -> tuple[list[str], list[str]]:

@@ -171,7 +171,7 @@ class ApiKeyTarget(Target):
 
     def probe(self) -> list[Finding]:
         unknown = bind(self._settings.spared, self._bound, self._account.keys()).unknown
-        findings = [Finding(False, f"except spares nothing: {fault}") for fault in unknown.values()]
+        findings = [Finding("fault", f"except spares nothing: {fault}") for fault in unknown.values()]
         return [*findings, self._account.prove_power()]
 
     @cached_property

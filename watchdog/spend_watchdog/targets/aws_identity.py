@@ -115,12 +115,12 @@ class IdentityTarget(Target):
         for principal, result in in_parallel(principals, partial(self._simulate, account), MOST_PATIENCE).items():
             if isinstance(result, Failure):
                 actions = ", ".join(iam.actions_needed(principal))
-                findings.append(Finding(None, f"{actions}: unproven for {principal}, because {result}"))
+                findings.append(Finding("warning", f"{actions}: unproven for {principal}, because {result}"))
                 continue
             if allowed := [action for action, ok in result.items() if ok]:
-                findings.append(Finding(True, f"{', '.join(allowed)}: allowed on {principal}"))
+                findings.append(Finding("proven", f"{', '.join(allowed)}: allowed on {principal}"))
             if denied := [action for action, ok in result.items() if not ok]:
-                findings.append(Finding(False, f"missing permission {', '.join(denied)} on {principal}"))
+                findings.append(Finding("fault", f"missing permission {', '.join(denied)} on {principal}"))
         return findings
 
     def _principals(self) -> tuple[list[Principal], list[Principal]]:

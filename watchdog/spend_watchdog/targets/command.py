@@ -116,10 +116,10 @@ class CommandTarget(Target):
         for key, line in (("run", self._run), ("undo", self._undo)):
             try:
                 if line:
-                    findings.append(Finding(True, f"{key}: {variables.unfill(self._program(line))} is executable"))
+                    findings.append(Finding("proven", f"{key}: {variables.unfill(self._program(line))} is executable"))
             except Failure as failure:
-                findings.append(Finding(False, f"{key}: {failure}"))
-        return [*findings, Finding(None, "whether the command works: that shows only when it is run")]
+                findings.append(Finding("fault", f"{key}: {failure}"))
+        return [*findings, Finding("warning", "whether the command works: that shows only when it is run")]
 
     def _recorded(self, record: Mapping[str, Any]) -> list[str]:
         if os.geteuid() == 0 and self._state_dir.stat().st_uid != 0:

@@ -140,7 +140,7 @@ class ProcessTarget(Target):
                 try:
                     handle.send(0)
                 except PermissionError:
-                    findings.append(Finding(False, f"{label(proc)}: {not_permitted(proc)}"))
+                    findings.append(Finding("fault", f"{label(proc)}: {not_permitted(proc)}"))
         return findings[:_MOST_SPARED_NAMED]
 
     def _tree(self, remarks: Found, pursued: frozenset[str] = frozenset()) -> Tree:

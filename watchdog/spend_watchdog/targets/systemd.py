@@ -46,7 +46,7 @@ def _unit_name(text: str) -> str:
         stem, kind = text, "service"
     if len(text) > 200 or not re.fullmatch(r"\w[\w:.\\-]*(@(\*|[\w:.@\\-]*))?", stem, re.ASCII):
         raise ValueError("is not a unit's name, such as agent.service, or worker@*.service for all its instances")
-    return f"{stem}{'*' * stem.endswith('@')}.{kind}"
+    return f"{stem}{('*' if stem.endswith('@') else '')}.{kind}"
 
 
 class SystemdSettings(TargetSettings):
@@ -127,7 +127,7 @@ class SystemdTarget(Target):
             findings.append(_permission(resource.detail))
             if DROP_IN not in resource.detail.drop_ins:
                 text = "nothing blocks it from starting between two sweeps. `spend-watchdog install` adds that"
-                findings.append(Finding(None, f"{resource.label}: {text}"))
+                findings.append(Finding("warning", f"{resource.label}: {text}"))
         return findings
 
     def _latch(self, unit: str) -> Path:
@@ -212,9 +212,9 @@ def _permission(unit: Unit) -> Finding:
     try:
         unit.manager.run("kill", "--kill-who=control", "--signal=URG", "--", name)
     except Denied as denied:
-        return Finding(False, f"{name}: {denied}")
+        return Finding("fault", f"{name}: {denied}")
     except Failure as failure:
         # systemd checks the right first, and only then finds that there is no such process.
         if not re.search("control process|process killing", str(failure)):
-            return Finding(None, f"{name}: the right to stop it can be proven only while it runs ({failure})")
-    return Finding(True, f"{name}: systemd lets the watchdog manage it")
+            return Finding("warning", f"{name}: the right to stop it can be proven only while it runs ({failure})")
+    return Finding("proven", f"{name}: systemd lets the watchdog manage it")

@@ -24,5 +24,5 @@ def counted_twice(source: RegionalSourceSettings, config: Config) -> list[Findin
             with suppress(Failure):  # A source that cannot be read says so itself.
                 if (account := caller(source.account()).account) == caller(other.account()).account:
                     text = f"{second} also reads account {account}, so in rule {rule.name} what both see counts twice"
-                    findings.append(Finding(None, text))
+                    findings.append(Finding("warning", text))
     return findings

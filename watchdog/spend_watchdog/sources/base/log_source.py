@@ -139,7 +139,7 @@ class AgentLogs(Source):
         return reading
 
     def probe(self) -> list[Finding]:
-        return [] if self.tree.logs else [Finding(None, f"{self.agent} has no logs in {self._homes[0]} yet")]
+        return [] if self.tree.logs else [Finding("warning", f"{self.agent} has no logs in {self._homes[0]} yet")]
 
     def close(self) -> None:
         self.tree.close()

@@ -76,7 +76,7 @@ class RunningTotals(Source):
 
     def probe(self) -> list[Finding]:
         """A credential that was meant to see every key may see only its own, and the provider gives no error."""
-        return [Finding(True, "it watches 1 key: api_key itself, and no other")] if self._alone else []
+        return [Finding("proven", "it watches 1 key: api_key itself, and no other")] if self._alone else []
 
 
 def _missing(poll: Poll, present: set[str]) -> Iterator[tuple[str, KeyTotals]]:

@@ -28,14 +28,14 @@ class Foresight:
 
     def findings(self) -> list[Finding]:
         if not self._fleets:
-            return [Finding(None, "ec2:StopInstances is unproven: there is no instance to try it on")]
+            return [Finding("warning", "ec2:StopInstances is unproven: there is no instance to try it on")]
         findings: list[Finding] = []
         regions: defaultdict[Finding, list[str]] = defaultdict(list)
         for region, found in in_parallel(self._fleets, lambda r: list(self._region(r)), MOST_PATIENCE).items():
-            for finding in [Finding(None, f"not rehearsed: {found}")] if isinstance(found, Failure) else found:
+            for finding in [Finding("warning", f"not rehearsed: {found}")] if isinstance(found, Failure) else found:
                 regions[finding].append(region)
-        for (ok, text), names in regions.items():
-            findings.append(Finding(ok, f"{listed(names)}: {text}"))
+        for (kind, text), names in regions.items():
+            findings.append(Finding(kind, f"{listed(names)}: {text}"))
         return findings
 
     def stoppable(self) -> set[str]:
@@ -54,7 +54,7 @@ class Foresight:
         obstacles = defaultdict(list)
         for instance, why in self._obstacles(region):
             obstacles[why].append(instance.label)
-        yield from (Finding(None, f"cannot stop {listed(names)}: {why}") for why, names in obstacles.items())
+        yield from (Finding("warning", f"cannot stop {listed(names)}: {why}") for why, names in obstacles.items())
         yield from self._erasures(region)
 
     def _dry_run(self, action: str, region: str) -> Finding:
@@ -63,18 +63,18 @@ class Foresight:
                 self._account.call(action, region, InstanceIds=[instance.id for instance in batch], DryRun=True)
             except Failure as failure:
                 if isinstance(failure, AwsFailure) and failure.denied:
-                    return Finding(False, str(failure))
+                    return Finding("fault", str(failure))
                 if code_of(failure) != "DryRunOperation":
-                    return Finding(None, f"{action} is unproven: {failure}")
-        return Finding(True, f"{action} is allowed")
+                    return Finding("warning", f"{action} is unproven: {failure}")
+        return Finding("proven", f"{action} is allowed")
 
     def _groups(self, region: str, groups: list[str]) -> Finding:
         try:
             self._account.call("autoscaling:DescribeAutoScalingGroups", region, AutoScalingGroupNames=groups[:1])
         except Failure as failure:
-            return Finding(False, str(failure))
+            return Finding("fault", str(failure))
         unproven = "autoscaling:SuspendProcesses is unproven, as it has no dry run"
-        return Finding(None, f"would suspend Auto Scaling for {listed(groups)}; {unproven}")
+        return Finding("warning", f"would suspend Auto Scaling for {listed(groups)}; {unproven}")
 
     def _obstacles(self, region: str) -> Iterator[tuple[Instance, str]]:
         """Instances that are known to refuse. Where AWS will not say, the stop itself will."""
@@ -108,10 +108,10 @@ class Foresight:
                 if found.get("InstanceStorageSupported")
             }
         except Failure as failure:
-            yield Finding(None, f"cannot tell whether a stop would erase instance storage: {failure}")
+            yield Finding("warning", f"cannot tell whether a stop would erase instance storage: {failure}")
             return
         if names := [instance.label for instance in fleet if instance.type in erased]:
-            yield Finding(None, f"a stop would erase the instance storage of {listed(names)}")
+            yield Finding("warning", f"a stop would erase the instance storage of {listed(names)}")
 
 
 def unrelieved(rule: Rule, config: Config, within_reach: Callable[[], set[str]]) -> Iterator[Finding]:
@@ -131,7 +131,7 @@ def unrelieved(rule: Rule, config: Config, within_reach: Callable[[], set[str]])
     for costs in rest.values():
         if costs.total() >= rule.limit:
             yield Finding(
-                False,
+                "fault",
                 f"rule {rule.name} can never get under {quantity('rate', rule.limit)}: instances that no target may "
                 f"stop already cost {quantity('rate', costs.total())} ({listed([id for id, _ in costs.most_common()])})"
                 ". Raise the limit, or leave them out with the source's except_tags",

@@ -70,7 +70,9 @@ class Halt:
         survivors: dict[str, list[str]] = {}
         for instance in self._fleet:
             if instance.id in self._down:
-                outcome.stopped.append(instance.label + " by terminating it" * (instance.id in self._terminated))
+                outcome.stopped.append(
+                    instance.label + (" by terminating it" if instance.id in self._terminated else "")
+                )
             else:
                 survivors.setdefault(self._why_up(instance, trouble), []).append(instance.label)
         outcome.survivors += [f"{listed(names, 10)}: {why}" for why, names in survivors.items()]
