@@ -24,11 +24,11 @@ from spend_watchdog.config.load import load
 from spend_watchdog.core.inbox import Command, ResumeRequest
 from spend_watchdog.core.units import DAY, HOUR, MINUTE
 from spend_watchdog.daemon.runtime import LiveRuntime
+from spend_watchdog.daemon.snapshot import snapshot
 from spend_watchdog.demo.loopback import Loopback
 from spend_watchdog.demo.standins import OpenAIStandIn, SlackStandIn, TwilioStandIn
 from spend_watchdog.engine import outbox
 from spend_watchdog.engine.engine import Engine
-from spend_watchdog.engine.snapshot import snapshot
 from spend_watchdog.store import folder
 from spend_watchdog.store.store import Store
 from tests.support.host import Host, eventually

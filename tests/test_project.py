@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -16,22 +17,27 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "watchdog/spend_watchdog"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
-# What each folder may import. The daemon meets sources, targets and alerts only through core/ports.py.
-BASE = {"core", "config", "providers"}
+# What each folder may import. The engine meets sources, targets and alerts only through core/ports.py.
+BASE = {"core", "config", "host", "clients"}
+ENGINE = BASE | {"store", "gateway", "engine"}
 MAY_IMPORT = {
     "core": set(),
     "config": {"core"},
     "store": {"core"},
-    "providers": {"core", "config"},
+    "host": {"core"},
+    "clients": {"core", "config", "host"},
     "alerts": BASE,
     "gateway": BASE,
     "sources": BASE | {"gateway"},
     "targets": BASE | {"store", "sources"},
-    "daemon": BASE | {"store", "gateway"},
-    "setup": BASE | {"store", "targets"},
-    "rehearsal": BASE | {"store", "gateway", "targets", "daemon"},
-    "wrapper": BASE | {"store", "sources", "targets", "daemon"},
-    "cli": BASE | {"store", "daemon", "setup", "rehearsal", "wrapper"},
+    "engine": ENGINE - {"engine"},
+    "daemon": ENGINE,
+    "diagnostics": ENGINE | {"daemon"},
+    "simulate": ENGINE,
+    "demo": ENGINE | {"daemon", "diagnostics"},
+    "install": BASE | {"store", "targets"},
+    "exec": ENGINE | {"sources", "targets", "daemon"},
+    "cli": ENGINE | {"daemon", "diagnostics", "simulate", "demo", "install", "exec"},
 }
 
 EXAMPLES = [
@@ -41,15 +47,13 @@ EXAMPLES = [
 ]
 
 
-def imports(node):
-    """Those that happen when the program runs."""
-    if isinstance(node, ast.ImportFrom):
-        yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    elif isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from imports(child)
+def imports(file):
+    """Each module or name that it imports: at the top, in a function, or only for the type checker."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
 
 
 def test_imports_point_one_way():
@@ -57,10 +61,28 @@ def test_imports_point_one_way():
     wrong = set()
     for file in PACKAGE.glob("*/**/*.py"):
         own = file.relative_to(PACKAGE).parts[0]
-        for name in imports(ast.parse(file.read_text())):
+        for name in imports(file):
             if name.startswith("spend_watchdog.") and name.split(".")[1] not in {own, *MAY_IMPORT[own]}:
                 wrong.add(f"{file.relative_to(PACKAGE)} imports {name}")
     assert not wrong
+
+
+def test_no_module_is_in_an_import_cycle():
+    files = {".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
+    graph = {
+        module: {name if name in files else name.rpartition(".")[0] for name in imports(file)}
+        for module, file in files.items()
+    }
+    assert len(list(TopologicalSorter(graph).static_order())) >= len(files)
+
+
+def test_benchmarks_may_use_the_tests_but_not_the_other_way_round():
+    assert not [name for file in ROOT.glob("tests/**/*.py") for name in imports(file) if name.startswith("benchmarks")]
+
+
+def test_no_folder_has_more_than_twenty_modules():
+    sizes = Counter(file.parent for file in PACKAGE.rglob("*.py") if file.name != "__init__.py")
+    assert max(sizes.values()) <= 20
 
 
 @pytest.mark.parametrize("block", EXAMPLES)

@@ -10,9 +10,9 @@ from click.testing import CliRunner
 from spend_watchdog.cli.main import main
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import DAY, HOUR
+from spend_watchdog.daemon.snapshot import snapshot
 from spend_watchdog.diagnostics.burn import burns
 from spend_watchdog.diagnostics.report import Report
-from spend_watchdog.engine.snapshot import snapshot
 from tests.support.world import PARTS
 
 BURST = "burst: {sources: api, spend: 50, within: 10m, stop: workers}"

@@ -8,8 +8,8 @@ from spend_watchdog.alerts.apprise import AppriseSettings
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.units import DAY
+from spend_watchdog.daemon.snapshot import snapshot
 from spend_watchdog.diagnostics.report import Report
-from spend_watchdog.engine.snapshot import snapshot
 from tests.support.world import PARTS
 
 BURST = "burst: {sources: api, spend: 50, within: 10m, stop: workers}"

@@ -12,8 +12,8 @@ from aiohttp import web
 
 from spend_watchdog.config.load import load
 from spend_watchdog.daemon.runtime import LiveRuntime
+from spend_watchdog.daemon.snapshot import snapshot
 from spend_watchdog.engine.engine import Engine
-from spend_watchdog.engine.snapshot import snapshot
 from spend_watchdog.store.store import Store
 from tests.support.host import eventually, free_port
 from tests.support.model_provider import sse

@@ -17,8 +17,8 @@ from spend_watchdog.core.inbox import Command, ResumeRequest
 from spend_watchdog.core.ports import Channel, Found, Outcome, Reading, Resource, Source, Target
 from spend_watchdog.core.state import RuleMemory, State
 from spend_watchdog.core.units import micros
+from spend_watchdog.daemon.snapshot import snapshot
 from spend_watchdog.engine.engine import Engine
-from spend_watchdog.engine.snapshot import snapshot
 from spend_watchdog.simulate.virtual_time import VirtualRuntime
 from spend_watchdog.store import folder
 from spend_watchdog.store.store import Store

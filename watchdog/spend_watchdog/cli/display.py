@@ -9,8 +9,8 @@ import click
 
 from spend_watchdog.core.text import counted, safe
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration, iso, quantity
+from spend_watchdog.daemon.snapshot import RuleView, Snapshot
 from spend_watchdog.diagnostics.burn import Burn
-from spend_watchdog.engine.snapshot import RuleView, Snapshot
 
 _BAR = 20
 _COLOURS = {

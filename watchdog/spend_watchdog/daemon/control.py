@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import Field, TypeAdapter, ValidationError
 
 from spend_watchdog.core.inbox import Command, Inbox, Reply, Request
-from spend_watchdog.engine.snapshot import Snapshot
+from spend_watchdog.daemon.snapshot import Snapshot
 from spend_watchdog.store import folder
 
 STATUS = "status.json"

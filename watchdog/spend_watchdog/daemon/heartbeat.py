@@ -36,9 +36,8 @@ class Heartbeat:
 
     def _sees(self) -> bool:
         """Every source's latest poll gave a reading. One with a gap in it, which has its own alert, will do."""
-        all_health = self._context.store.health
         return all(
-            (health := all_health.get(name))
+            (health := self._context.store.health.get(name))
             and health.state == "ok"
             and not (health.error and health.unseen > 2 * source.every)
             for name, source in self._context.config.sources.items()

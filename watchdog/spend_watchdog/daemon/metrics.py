@@ -14,7 +14,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from spend_watchdog.core.units import as_number
-from spend_watchdog.engine.snapshot import Snapshot
+from spend_watchdog.daemon.snapshot import Snapshot
 
 _MOST_CONNECTIONS = 16
 _RETRY_AFTER = 1

@@ -11,8 +11,8 @@ from threading import Event, Lock, Thread
 from typing import Any
 
 from spend_watchdog.core.errors import Failure
+from spend_watchdog.core.runtime import Runtime, T, attempt
 from spend_watchdog.core.units import duration
-from spend_watchdog.engine.runtime import Runtime, T, attempt
 
 _OVERDUE = 0.1
 # A thread cannot be killed. Past this many stuck on one job, no more are sent after them.

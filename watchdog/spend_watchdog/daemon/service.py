@@ -16,10 +16,10 @@ from spend_watchdog.core.text import counted
 from spend_watchdog.daemon.control import STATUS, Control
 from spend_watchdog.daemon.heartbeat import Heartbeat, announce_return
 from spend_watchdog.daemon.runtime import Lease, LiveRuntime
+from spend_watchdog.daemon.snapshot import snapshot
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.engine.pricing import PriceUpdater
-from spend_watchdog.engine.snapshot import snapshot
 from spend_watchdog.store import folder
 from spend_watchdog.store.store import Store
 

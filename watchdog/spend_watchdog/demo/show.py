@@ -17,10 +17,10 @@ from typing import Literal
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import dollars
 from spend_watchdog.daemon import control
+from spend_watchdog.daemon.snapshot import RuleView
 from spend_watchdog.demo import runaway
 from spend_watchdog.demo.loopback import Loopback
 from spend_watchdog.demo.standins import OpenAIStandIn, SlackStandIn, TwilioStandIn
-from spend_watchdog.engine.snapshot import RuleView
 from spend_watchdog.host import processes
 
 Style = Literal["step", "spend", "slack", "sms", "good"]

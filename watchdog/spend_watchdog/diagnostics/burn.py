@@ -8,7 +8,7 @@ from spend_watchdog.config.settings import Config
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.units import HOUR, MINUTE
-from spend_watchdog.engine.snapshot import RuleView, Snapshot
+from spend_watchdog.daemon.snapshot import RuleView, Snapshot
 from spend_watchdog.store.ledger import Ledger
 from spend_watchdog.store.store import Store
 

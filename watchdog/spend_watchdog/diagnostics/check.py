@@ -12,8 +12,8 @@ from spend_watchdog.core.ports import Finding, Sweep, Target
 from spend_watchdog.core.text import counted, listed, safe
 from spend_watchdog.core.units import MINUTE
 from spend_watchdog.daemon.offline import RunUntil, opened
+from spend_watchdog.daemon.snapshot import Snapshot, snapshot
 from spend_watchdog.engine.engine import Engine
-from spend_watchdog.engine.snapshot import Snapshot, snapshot
 from spend_watchdog.store import folder
 
 T = TypeVar("T")

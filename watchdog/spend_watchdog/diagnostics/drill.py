@@ -17,8 +17,8 @@ from spend_watchdog.core.ports import Channel, Finding, Target, Undelivered
 from spend_watchdog.core.text import listed, safe
 from spend_watchdog.core.units import duration
 from spend_watchdog.daemon.runtime import LiveRuntime
+from spend_watchdog.daemon.snapshot import Snapshot
 from spend_watchdog.diagnostics.check import TargetCheck, check_targets
-from spend_watchdog.engine.snapshot import Snapshot
 from spend_watchdog.host.tree import Tree
 
 DELIVERY_WAIT = 120  # A call rings for a minute before it counts as unanswered.

@@ -7,12 +7,11 @@ from contextlib import closing, suppress
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import duration
-from spend_watchdog.daemon import control
+from spend_watchdog.daemon import control, coverage
 from spend_watchdog.daemon.offline import opened
 from spend_watchdog.daemon.runtime import LiveRuntime
-from spend_watchdog.engine import coverage
+from spend_watchdog.daemon.snapshot import Snapshot, snapshot
 from spend_watchdog.engine.engine import Engine
-from spend_watchdog.engine.snapshot import Snapshot, snapshot
 from spend_watchdog.store import folder
 from spend_watchdog.store.store import Store
 

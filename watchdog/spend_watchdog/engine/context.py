@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import KEY_IDS
+from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.core.state import Incident, State
 from spend_watchdog.engine.incidents import Incidents
 from spend_watchdog.engine.listeners import Listeners
@@ -12,7 +13,6 @@ from spend_watchdog.engine.notices import Notices
 from spend_watchdog.engine.outbox import Outbox
 from spend_watchdog.engine.resumes import Resumes
 from spend_watchdog.engine.rule_totals import RuleTotals
-from spend_watchdog.engine.runtime import Runtime
 from spend_watchdog.store.store import Store
 
 

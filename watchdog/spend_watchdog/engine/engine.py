@@ -6,6 +6,7 @@ from collections.abc import Callable
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.inbox import Command, Push
 from spend_watchdog.core.rules import EVERYTHING, Rule
+from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.engine import renames
 from spend_watchdog.engine.admission import Admission
 from spend_watchdog.engine.announcer import Announcer
@@ -17,7 +18,6 @@ from spend_watchdog.engine.judge import Judge
 from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.engine.polling import Poller
 from spend_watchdog.engine.pricing import reprice
-from spend_watchdog.engine.runtime import Runtime
 from spend_watchdog.store.store import Store
 
 

@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Iterator
 
 from spend_watchdog.core.rules import EVERYTHING
+from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.core.state import Cause, Incident
-from spend_watchdog.engine.runtime import Runtime
 from spend_watchdog.store.journal import JournalLine
 from spend_watchdog.store.store import Store
 

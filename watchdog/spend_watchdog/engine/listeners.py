@@ -4,7 +4,7 @@ from typing import Protocol, TypeVar, cast
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.inbox import Inbox, Listener
-from spend_watchdog.engine.runtime import Runtime
+from spend_watchdog.core.runtime import Runtime
 
 T = TypeVar("T", covariant=True)
 

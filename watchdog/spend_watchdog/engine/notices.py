@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Iterable
 
 from spend_watchdog.core.ports import Notice
+from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR
-from spend_watchdog.engine.runtime import Runtime
 from spend_watchdog.store.store import Store
 
 log = logging.getLogger(__name__)

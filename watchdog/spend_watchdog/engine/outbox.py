@@ -11,11 +11,11 @@ from spend_watchdog.config.settings import Config
 from spend_watchdog.core.alerts import LEVELS, Alert, Level
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Undelivered
+from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.core.state import Delivery
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration, iso
 from spend_watchdog.engine.listeners import Listeners
-from spend_watchdog.engine.runtime import Runtime
 from spend_watchdog.store.store import Store
 
 log = logging.getLogger(__name__)

@@ -36,10 +36,9 @@ class Poller:
 
     @property
     def health(self) -> SourceHealth:
-        all_health = self._context.store.health
-        if self.name not in all_health:
-            all_health[self.name] = SourceHealth()
-        return all_health[self.name]
+        if self.name not in self._context.store.health:
+            self._context.store.health[self.name] = SourceHealth()
+        return self._context.store.health[self.name]
 
     @property
     def failing(self) -> bool:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from spend_watchdog.core.rules import Resume
+from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.core.state import Incident
-from spend_watchdog.engine.runtime import Runtime
 from spend_watchdog.store.store import Store
 
 

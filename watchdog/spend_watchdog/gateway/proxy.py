@@ -2,7 +2,7 @@
 
 import asyncio
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 
@@ -17,9 +17,6 @@ from spend_watchdog.gateway.replies import Tap, provider_at
 from spend_watchdog.gateway.routes import Route
 from spend_watchdog.gateway.upstream import LARGEST_BODY, NeverSent, Relay, Upstream
 
-if TYPE_CHECKING:
-    from spend_watchdog.sources.gateway import GatewaySettings
-
 # A provider finishes and bills a plain call whose client has gone, so its true cost is worth waiting for.
 _WAIT_AFTER_HANG_UP = MINUTE
 
@@ -31,8 +28,15 @@ _KEY_HEADERS = {
 _USUAL_KEY_HEADERS = ("Authorization", "api-key", "x-api-key")
 
 
+class ProxySettings(NamedTuple):
+    base_url: str
+    dialect: str
+    max_input_tokens: int | None
+    allow_unmetered: bool
+
+
 class Proxy:
-    def __init__(self, settings: "GatewaySettings", bridge: Bridge) -> None:
+    def __init__(self, settings: ProxySettings, bridge: Bridge) -> None:
         self._settings = settings
         self._bridge = bridge
         self._provider = provider_at(settings.base_url)

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from itertools import count
 
 from spend_watchdog.core.errors import Failure
+from spend_watchdog.core.runtime import T, attempt
 from spend_watchdog.core.units import duration
-from spend_watchdog.engine.runtime import T, attempt
 
 
 class VirtualRuntime:

@@ -128,10 +128,12 @@ class Gateway(Gate):
 
     def open(self, name: str, inbox: Inbox) -> None:
         from spend_watchdog.gateway.bridge import Bridge
-        from spend_watchdog.gateway.proxy import Proxy
+        from spend_watchdog.gateway.proxy import Proxy, ProxySettings
         from spend_watchdog.gateway.server import Server
 
-        proxy = Proxy(self._settings, Bridge(name, inbox))
+        own = self._settings
+        settings = ProxySettings(own.base_url, own.dialect, own.max_input_tokens, own.allow_unmetered)
+        proxy = Proxy(settings, Bridge(name, inbox))
         self._serve = lambda listener: Server(listener, proxy)
         try:
             self._keep_serving()

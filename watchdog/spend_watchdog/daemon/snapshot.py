@@ -8,7 +8,8 @@ from spend_watchdog.core.meters import Meter
 from spend_watchdog.core.rules import EVERYTHING, Verdict
 from spend_watchdog.core.state import StopState
 from spend_watchdog.core.units import Measure, as_number, iso
-from spend_watchdog.engine import coverage, messages
+from spend_watchdog.daemon import coverage
+from spend_watchdog.engine import messages
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.engine import Engine
 
