@@ -1,14 +1,15 @@
 """What the settings of every source, target and alert share, and the loaded config."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
+from spend_watchdog.config.traits import MODEL_PROVIDERS, Effect, Machine, Needs, Provider, Suggestion
 from spend_watchdog.config.values import Duration, Interval, Price, Secret, Text, choice, scalar
 from spend_watchdog.core.alerts import LEVELS, Level
 from spend_watchdog.core.errors import Failure
@@ -41,6 +42,10 @@ class ModelPrice(Settings):
 
 
 class Part(Settings):
+    """A source, a target or an alert channel."""
+
+    environment: ClassVar[tuple[str, ...]] = ()  # Variables that it reads, none a secret. A user's service gets them.
+
     type: Text
 
     def origin(self) -> dict[str, Any]:
@@ -58,6 +63,14 @@ class Part(Settings):
         """What is allowed but probably not meant."""
         yield from ()
 
+    @classmethod
+    def detect(cls, machine: Machine) -> Suggestion | None:
+        """What `init` should write for this type. It contacts nothing, and reads no secret."""
+        return None
+
+    def needs(self, name: str) -> Needs:
+        return Needs()
+
 
 class SourceSettings(Part):
     labels: ClassVar[tuple[str, ...]] = ()
@@ -67,6 +80,9 @@ class SourceSettings(Part):
     paid: ClassVar[bool] = False  # Polls cost money, so a restart or an error buys no extra one.
     local: ClassVar[bool] = False  # Polls bother nobody, so errors need no backing off.
     has_history: ClassVar[bool] = True  # Its first reading can tell what was spent before it.
+    admits_calls: ClassVar[bool] = False  # It is asked before each call, and refuses those that do not fit.
+    providers: ClassVar[tuple[Provider, ...]] = MODEL_PROVIDERS  # Where `simulate` takes it to see spend.
+    delay: ClassVar[float] = 0  # The typical time from spending to being reported, for `simulate`.
 
     every: Interval = MINUTE
     lag: Duration = 15 * MINUTE
@@ -85,12 +101,40 @@ class SourceSettings(Part):
             return "sure"
         return "maybe" if self.type != other.type and self.vendors & other.vendors else None
 
+    def is_same(self, other: "SourceSettings") -> bool:
+        return self.origin() == other.origin() or self.overlap(other) == "sure"
+
+    def sees(self, provider: Provider) -> bool:
+        return provider in self.providers
+
+    def only_regions(self) -> tuple[str, ...]:
+        """The regions that it is limited to, if any."""
+        return ()
+
+    def assumptions(self, name: str) -> Iterator[str]:
+        """What else `simulate` has to take for granted about the agent, as sentences."""
+        yield from ()
+
+
+class Runaway(NamedTuple):
+    """The agent that `simulate` plays: where it spends, and the sources that see it."""
+
+    provider: Provider
+    labels: Mapping[str, str]
+    sources: Sequence[SourceSettings]
+
 
 class TargetSettings(Part):
+    probe_proves: ClassVar[str] = ""  # What `drill` may claim if a probe finds no fault.
+
     every: Interval = 30
 
     @abstractmethod
     def build(self, config: "Config") -> Target: ...
+
+    def effect(self, agent: Runaway, config: "Config") -> Effect:
+        """By default it stops the agent itself. That ends its calls, but not the instances that it has launched."""
+        return Effect() if agent.provider == "ec2" else Effect(("calls",))
 
     @classmethod
     def undoer(cls, config: "Config", hold: Hold) -> Target:

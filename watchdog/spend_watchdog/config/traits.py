@@ -1,0 +1,70 @@
+"""The terms in which a type of source, target or alert describes itself to `init`, `install` and `simulate`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+Provider = Literal["openai", "anthropic", "openrouter", "litellm", "bedrock", "ec2"]
+MODEL_PROVIDERS: tuple[Provider, ...] = ("openai", "anthropic", "openrouter", "litellm", "bedrock")
+Activity = Literal["calls", "instances", "launches"]
+USUAL_LIMITS = {
+    "burst": "spend: $50, within: 10m",
+    "daily": "spend: $200, per: day",
+    "monthly": "spend: $2000, per: month",
+}
+
+
+class Effect(NamedTuple):
+    """What stopping a target does to a simulated agent."""
+
+    ends: tuple[Activity, ...] = ()
+    provided: Sequence[str] = ()  # Conditions that the config cannot show, such as "they have its tags".
+    grace: float = 0  # Seconds until it does.
+
+
+class Needs(NamedTuple):
+    """What the system service must be given, or be careful of, for one source, target or alert."""
+
+    capabilities: Mapping[str, str] = {}  # Each with its reason, which goes in the unit as a comment.
+    groups: Sequence[str] = ()  # Unix groups to join.
+    units: Sequence[str] = ()  # systemd units that it stops.
+    aws: bool = False  # It reads AWS profiles and keys.
+    paths: Sequence[str] = ()  # Settings that must be absolute paths, since the service has a home of its own.
+    commands: Sequence[str] = ()  # Words of the commands that it runs. Only root should be able to change such files.
+
+
+class Machine(NamedTuple):
+    """What `init` sees of this host. It has the names of variables, and never their values."""
+
+    user: str
+    home: Path
+    variables: frozenset[str]
+    agents: tuple[str, ...]  # The programs of this user's agents that are running.
+
+    def first_set(self, *names: str) -> str | None:
+        return next((name for name in names if name in self.variables), None)
+
+    def folders(self, variable: str, *usual: str) -> list[Path]:
+        """A program's folders that exist: the one that `variable` names, or else the `usual` ones in the home."""
+        moved = os.environ.get(variable)
+        places = [Path(os.path.expanduser(moved)).absolute()] if moved else [self.home / name for name in usual]
+        return list(filter(os.path.isdir, places))
+
+    def has_aws(self) -> bool:
+        variable = self.first_set("AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
+        return bool(variable) or any(os.path.exists(self.home / ".aws" / name) for name in ("config", "credentials"))
+
+
+class Suggestion(NamedTuple):
+    """An entry that `init` writes in a first config."""
+
+    name: str
+    settings: Mapping[str, str | Path | list[Path]]  # Text is YAML, and is written as it is. Paths are quoted.
+    remark: str = ""  # A comment beside the name.
+    found: str = ""  # A line for the list that `init` prints.
+    commented_out: bool = False
+    # The rest is for sources. Those of one group never see the same call, so one rule may add them up.
+    group: str = "api"
+    programs: Sequence[str] = ()  # The group's rules pause these.
+    limits: Mapping[str, str] = USUAL_LIMITS  # The group's rules, by name.
