@@ -24,17 +24,24 @@ lint: .venv/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-lock: .venv/.product
+# Needs only uv, so it works while the lock is out of date. It keeps the pinned versions: ARGS=--upgrade moves them.
+lock: .venv/pyvenv.cfg
 	$(PIP) install uv
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		pyproject.toml --group dev --output-file requirements.lock
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate \
+		pyproject.toml --group dev --output-file requirements.lock $(ARGS)
 
-.venv/.product: pyproject.toml requirements.lock
+.venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(PIP) install --constraint requirements.lock --editable .
+
+# The product alone, at the locked versions. The hashes are left out, because with them pip refuses to install a folder.
+.venv/.product: pyproject.toml requirements.lock | .venv/pyvenv.cfg
+	sed -e '/--hash=/d' -e 's/ \\$$//' requirements.lock > .venv/constraints.txt
+	$(PIP) install --constraint .venv/constraints.txt --editable .
 	@touch $@
 
-.venv/.tools: .venv/.product
+# Everything in the lock, checked against its hashes.
+.venv/.tools: pyproject.toml requirements.lock | .venv/pyvenv.cfg
 	$(PIP) install --requirement requirements.lock
-	@touch $@
+	$(PIP) install --no-deps --editable .
+	@touch $@ .venv/.product
