@@ -64,14 +64,14 @@ def command(
     """
     from spend_watchdog.exec.child import exit_as
     from spend_watchdog.exec.plan import Limits, config_for
-    from spend_watchdog.exec.session import Session
+    from spend_watchdog.exec.session import run
 
     given: dict[Measure, int | None] = {"spend": spend, "tokens": tokens, "calls": calls, "repeats": repeats}
     limits = Limits({measure: limit for measure, limit in given.items() if limit}, time, grace, allow_unmetered)
     config = config_for(limits, os.environ, path)
     if not limits.amounts and not time:
         _say("no limit was given, so calls are only counted")
-    exit_as(Session(config, time, _say).run(argv))
+    exit_as(run(config, argv, time, _say))
 
 
 def _say(text: str) -> None:

@@ -27,7 +27,7 @@ class Descendants(ProcessTarget):
         self._inherited = {proc.key for proc in inherited if proc}
 
     def _tree(self, remarks: Found, pursued: frozenset[str] = frozenset()) -> Tree:
-        """With no daemon to spare: there is no state_dir, so a pid file could only be the agent's own."""
+        """No daemon is spared: `exec` has no state_dir, so any pid file was written by the agent."""
         return Tree(self._children)
 
     def _children(self, table: Table) -> list[Proc]:

@@ -36,7 +36,7 @@ class Limits:
 def config_for(limits: Limits, environment: Mapping[str, str], file: Path | None) -> Config:
     """Each gateway is named after the variable that will point at it."""
     config = load_for_exec(file) if file else Config(None, Path(), {}, {})
-    # A call that cannot be metered gets round no limit but these two.
+    # A call of unknown cost can still be counted, so only these two limits have to refuse it.
     unmetered = limits.allow_unmetered or not limits.amounts.keys() & {"spend", "tokens"}
     sources = {}
     for api, names in _VARIABLES.items():
