@@ -111,5 +111,5 @@ def test_a_rate_limit_is_waited_out_and_a_text_that_is_never_confirmed_fails(hos
 
     team, phone, *_ = drill.rehearse(load(host.config))
 
-    assert team == (True, "alert team: the test was accepted")
-    assert phone == (False, "alert phone: the test was sent, but its delivery was not confirmed within 1s")
+    assert team == ("proven", "alert team: the test was accepted")
+    assert phone == ("fault", "alert phone: the test was sent, but its delivery was not confirmed within 1s")

@@ -40,6 +40,7 @@ def test_status_shows_a_bar_the_burn_and_when_the_limit_comes_in_plain_text(worl
     world.spend(30, at="11:50", until="11:55")  # Five minutes late, as a provider's usage is.
     world.run(0)
     world.run(10)
+    world.store.close()
     text = cli("status").stdout
     assert "[############........]  $30.00 of $50.00 in 10m; burning $360.00/h, limit in 3m20s" in text
     assert "[##..................]  $30.00 of $400.00 today; burning $360.00/h, limit in 1h2m" in text

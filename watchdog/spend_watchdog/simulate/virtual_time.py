@@ -19,6 +19,7 @@ class VirtualRuntime:
         self._elapsed = 0.0
         self._jobs: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
+        self._step: Callable[[], None] = lambda: None
         self.latency: dict[str, float] = {}  # By a job's name: the seconds until its result arrives.
 
     def now(self) -> float:
@@ -39,6 +40,8 @@ class VirtualRuntime:
 
     def post(self, call: Callable[[], None], wait: float = 0) -> None:
         call()
+        if wait:
+            self._step()
 
     def step_clock(self, seconds: float) -> None:
         """Move the wall clock alone, as a correction or a night's sleep does."""
@@ -50,7 +53,7 @@ class VirtualRuntime:
 
     def run_for(self, seconds: float, step: Callable[[], None], tick: float = 1) -> None:
         """Call `step` after each moment's work, and at least every `tick`."""
-        end = self._elapsed + seconds
+        end, self._step = self._elapsed + seconds, step
         while True:
             ready = []
             while self._jobs and self._jobs[0][0] <= self._elapsed:
