@@ -1,4 +1,4 @@
-"""Apprise, which would add 40 MiB to the daemon. Call these with `isolated.call`."""
+"""Apprise, which would add 40 MiB to the daemon. Call these with `children.call`."""
 
 import logging
 import re

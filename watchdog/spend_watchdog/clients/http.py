@@ -1,28 +1,27 @@
-"""JSON over HTTP, with a true deadline, paging, and errors that name the cause."""
+"""JSON over HTTP, with a true deadline and errors that name the cause."""
 
 import asyncio
 import json
 import socket
 import ssl
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Coroutine, Mapping
 from email.utils import parsedate_to_datetime
 from functools import cache
-from threading import Thread
 from typing import Any, NamedTuple, TypeVar
 
 import httpx2
 from pydantic import BaseModel, ValidationError
 
+from spend_watchdog.clients.paging import every_page as every_page
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import duration
+from spend_watchdog.host.threads import spawn
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 
-_MOST_PAGES = 2000
 _LARGEST_REPLY = 64 * 1024 * 1024
 
 
@@ -101,17 +100,7 @@ class _Loop(asyncio.SelectorEventLoop):
         self, host: Any, port: Any, *, family: int = 0, type: int = 0, proto: int = 0, flags: int = 0
     ) -> Any:
         """A lookup cannot be interrupted. asyncio's own thread pool would be waited for; a daemon thread is not."""
-        addresses: Future[Any] = Future()
-        addresses.set_running_or_notify_cancel()  # Or a timeout would cancel it, and a late answer would raise.
-
-        def look_up() -> None:
-            try:
-                addresses.set_result(socket.getaddrinfo(host, port, family, type, proto, flags))
-            except Exception as error:
-                addresses.set_exception(error)
-
-        Thread(target=look_up, name="resolver", daemon=True).start()
-        return await asyncio.wrap_future(addresses)
+        return await asyncio.wrap_future(spawn(lambda: socket.getaddrinfo(host, port, family, type, proto, flags)))
 
 
 def retry_after(header: str | None) -> float:
@@ -139,17 +128,3 @@ def _complaint(content: bytes) -> str:
 @cache
 def _tls() -> ssl.SSLContext:
     return httpx2.create_ssl_context()
-
-
-def every_page(peer: str, fetch: Callable[[str | None], tuple[Iterable[T], bool, str | None]]) -> Iterator[T]:
-    """`fetch` takes a page's token, and gives its items, whether there are more, and the next token."""
-    token: str | None = None
-    seen: set[str] = set()
-    while True:
-        items, has_more, token = fetch(token)
-        yield from items
-        if not has_more:
-            return
-        if not token or token in seen or len(seen) >= _MOST_PAGES:
-            raise Failure(f"{peer} says that there are more pages, but gives no way to the last one")
-        seen.add(token)

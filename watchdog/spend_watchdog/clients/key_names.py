@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from unicodedata import normalize
 
-from spend_watchdog.clients.keys import SECRET, Borrower, Key, KeySource, Listing
+from spend_watchdog.clients.keys import SECRET, Key, KeySelector, KeySource, Listing
 from spend_watchdog.config.settings import Config
 from spend_watchdog.config.values import suggestion
 from spend_watchdog.core.text import MASK, listed
@@ -27,7 +27,7 @@ def mentions(config: Config, source: str) -> dict[str, bool]:
                 if not any(isinstance(other, KeySource) and other.account().is_id(value) for other in others):
                     values[value] = values.get(value, False) or not others
     for target in config.targets.values():
-        if isinstance(target, Borrower):
+        if isinstance(target, KeySelector):
             values |= dict.fromkeys(target.keys_of(source), True)
     return values
 
@@ -40,7 +40,7 @@ def bind(values: Iterable[str], bound: Mapping[str, str], listing: Listing) -> B
     for value in values:
         if value in bound or value in ids:
             continue
-        fits = [key.id for key in living if bears(key, value)]
+        fits = [key.id for key in living if has_name(key, value)]
         shown = MASK if SECRET.match(value) else value
         if len(fits) > 1:
             binding.unclear[value] = f'{len(fits)} keys are named "{shown}". Give the id of one: {listed(fits)}'
@@ -54,6 +54,6 @@ def bind(values: Iterable[str], bound: Mapping[str, str], listing: Listing) -> B
     return binding
 
 
-def bears(key: Key, name: str) -> bool:
+def has_name(key: Key, name: str) -> bool:
     """An accent is the same whether it was typed as one character or as two."""
     return normalize("NFC", key.name) == normalize("NFC", name)

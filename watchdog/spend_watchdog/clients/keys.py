@@ -2,11 +2,10 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from hashlib import sha256
-from threading import Thread
 from typing import Annotated, Any, ClassVar, TypeVar
 from urllib.parse import quote
 
@@ -16,12 +15,12 @@ from spend_watchdog.clients import http
 from spend_watchdog.config.values import Secret
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding
+from spend_watchdog.host.threads import in_parallel
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 SECRET = re.compile(r"sk-\S{6}")  # How a key's secret starts, at all four providers.
-_AT_ONCE = 8
+AT_ONCE = 8  # Requests to one provider.
 _FEW = 16  # Up to this many keys are quicker to ask for one by one than to find in a listing.
 
 Moment = Annotated[datetime, AfterValidator(lambda moment: moment if moment.tzinfo else moment.replace(tzinfo=UTC))]
@@ -146,14 +145,14 @@ class KeyAccount(ABC):
 
 
 class KeySource(ABC):
-    """The settings of a source whose credential an `api-key` target can borrow."""
+    """The settings of a source whose credential an `api-key` target can use."""
 
     @abstractmethod
     def account(self) -> KeyAccount: ...
 
 
-class Borrower(ABC):
-    """The settings of a target that selects a lender's keys."""
+class KeySelector(ABC):
+    """The settings of a target that selects a source's keys."""
 
     @abstractmethod
     def keys_of(self, source: str) -> list[str]:
@@ -172,30 +171,9 @@ def segment(id: str) -> str:
 
 def gathered(fetch: Callable[[T], list[Key]], parts: Mapping[str, T]) -> Listing:
     """The keys of several named parts. One that fails hides none of the others."""
-    results = dict(zip(parts, side_by_side(fetch, list(parts.values())), strict=True))
+    results = in_parallel(parts, lambda name: fetch(parts[name]), at_once=AT_ONCE)
     failures = {name: result for name, result in results.items() if isinstance(result, Failure)}
     if failures and len(failures) == len(results):
         raise next(iter(failures.values()))
     keys = {key.id: key for result in results.values() if not isinstance(result, Failure) for key in result}
     return Listing(list(keys.values()), [f"{name} is unread: {failure}" for name, failure in failures.items()])
-
-
-def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R | Failure]:
-    """Each item's result or failure, in order. A pool's threads would hold up the daemon's exit; these do not."""
-    results: dict[int, R | Failure] = {}
-    queue = iter(range(len(items)))
-
-    def drain() -> None:
-        for index in queue:
-            try:
-                results[index] = work(items[index])
-            except Failure as failure:
-                results[index] = failure
-
-    threads = [Thread(target=drain, daemon=True) for _ in items[1:_AT_ONCE]]
-    for thread in threads:
-        thread.start()
-    drain()
-    for thread in threads:
-        thread.join()
-    return [results[index] for index in range(len(items))]

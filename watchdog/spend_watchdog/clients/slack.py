@@ -1,4 +1,4 @@
-"""Slack, through its SDK. Call these with `isolated.call`."""
+"""Slack, through its SDK. Call these with `children.call`."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Twilio, through its SDK. Call these with `isolated.call`."""
+"""Twilio, through its SDK. Call these with `children.call`."""
 
 import os
 from base64 import b64encode

@@ -1,14 +1,12 @@
-"""Runs a blocking SDK call in a short-lived child process.
-
-No timeout of those SDKs ends a call to a peer that drips bytes, and a thread cannot be killed. A child
-can, and it takes the SDK's memory with it.
-"""
+"""Child processes that work for the watchdog: `systemctl`, the owner's commands, and calls to SDKs."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pkgutil import resolve_name
 from typing import Any, ParamSpec, TypeVar
 
@@ -18,29 +16,40 @@ from spend_watchdog.core.units import duration
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Children that work for the watchdog, which no process target may touch.
+# Their pids. No process target may touch them, although their command lines may name the agent.
 helpers: set[int] = set()
 
 
-def call(deadline: float, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Arguments and result travel as JSON on pipes, so no secret shows in a command line."""
-    order = json.dumps([f"{function.__module__}:{function.__name__}", args, kwargs]).encode()
-    # -P keeps the working folder, which the agent may own, off the import path.
-    command = [sys.executable, "-P", "-m", __name__]
-    pipe = subprocess.PIPE
+@contextmanager
+def running(name: str, line: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[Any]]:
+    """A child for the length of the block. If it has not ended by then, it is killed with its own children."""
     try:
-        child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, process_group=0)
+        child = subprocess.Popen(line, start_new_session=True, **{"stdin": subprocess.DEVNULL, **options})
     except OSError as error:
-        raise Failure(f"cannot start a helper process: {error.strerror}") from None
+        raise Failure(f"cannot run {name}: {error.strerror}") from None
     with child:
         helpers.add(child.pid)
         try:
-            output, _ = child.communicate(order, timeout=deadline)
-        except subprocess.TimeoutExpired:
-            child.kill()
-            raise Failure(f"timed out: no full answer within {duration(deadline)}") from None
+            yield child
+        except subprocess.TimeoutExpired as late:
+            raise Failure(f"{name} timed out: no full answer within {duration(late.timeout)}") from None
         finally:
             helpers.discard(child.pid)
+            if child.returncode is None:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(child.pid, signal.SIGKILL)
+
+
+def call(deadline: float, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call a blocking SDK in a child, which can be killed when a peer drips bytes and takes the SDK's memory with it.
+
+    Arguments and result travel as JSON on pipes, so no secret shows in a command line.
+    """
+    order = json.dumps([f"{function.__module__}:{function.__name__}", args, kwargs]).encode()
+    # -P keeps the working folder, which the agent may own, off the import path.
+    line, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+    with running("its helper process", line, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as child:
+        output, _ = child.communicate(order, timeout=deadline)
     if child.returncode:
         raise Failure(f"its helper process ended with status {child.returncode}")
     answer = json.loads(output)

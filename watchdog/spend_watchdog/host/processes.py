@@ -1,8 +1,7 @@
-"""This host's processes: a fresh table of them, and handles that cannot hit a reused pid."""
+"""This host's processes: a fresh table of them, and signals that cannot hit a reused pid."""
 
 import os
 import resource
-import select
 import signal
 import time
 from contextlib import suppress
@@ -40,7 +39,7 @@ class Proc(NamedTuple):
 
     def argv(self) -> list[str]:
         with suppress(psutil.Error, OSError):
-            # Every scan asks this of every process. psutil is left the titles that programs set themselves.
+            # Read directly, since every scan asks this of every process. psutil parses titles that programs set.
             if HAS_PROC and (line := _read(self.pid, "cmdline")).endswith(b"\0") and line.count(0) > 1:
                 return os.fsdecode(line[:-1]).split("\0")
             return psutil.Process(self.pid).cmdline()
@@ -94,46 +93,30 @@ def allow_many_handles() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-class Handle:
-    """One process and no other. Without a pidfd, its start time is checked just before each signal."""
+def is_alive(proc: Proc) -> bool:
+    """False too if its pid now belongs to another process."""
+    now = look_up(proc.pid)
+    return now is not None and now.key == proc.key
 
-    def __init__(self, proc: Proc) -> None:
-        self.proc = proc
-        self._pidfd: int | None = None
-        self._gone = False
-        with suppress(OSError):
-            self._pidfd = os.pidfd_open(proc.pid) if HAS_PIDFD else None
-        # The pid may have been reused between the scan and the open. And descriptors are left for the scans.
-        if not self._is_same():
-            self._gone = True
-        if self._pidfd and self._pidfd > resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64:
-            self.close()
 
-    def send(self, number: int) -> None:
-        """Raises PermissionError. A process that is gone needs no signal."""
-        with suppress(ProcessLookupError):
-            if self._pidfd is not None and not self._gone:
-                signal.pidfd_send_signal(self._pidfd, number)
-            elif not self._gone and self._is_same():
-                os.kill(self.proc.pid, number)
-
-    def is_dead(self) -> bool:
-        if not self._gone and self._pidfd is not None:
-            poller = select.poll()
-            poller.register(self._pidfd, select.POLLIN)
-            self._gone = bool(poller.poll(0))
-        elif not self._gone:
-            self._gone = not self._is_same()
-        return self._gone
-
-    def close(self) -> None:
-        if self._pidfd is not None:
-            os.close(self._pidfd)
-            self._pidfd = None
-
-    def _is_same(self) -> bool:
-        now = look_up(self.proc.pid)
-        return now is not None and now.key == self.proc.key
+def send(proc: Proc, number: int) -> bool:
+    """Signal this process, and no later one with its pid. False if that is not permitted."""
+    pidfd = None
+    with suppress(OSError):
+        pidfd = os.pidfd_open(proc.pid) if HAS_PIDFD else None
+    try:
+        # Checked after the open: a pidfd stays with its process, so the pid cannot change hands before the signal.
+        if is_alive(proc):
+            if pidfd is None:
+                os.kill(proc.pid, number)
+            else:
+                signal.pidfd_send_signal(pidfd, number)
+    except (ProcessLookupError, PermissionError) as error:
+        return isinstance(error, ProcessLookupError)  # One that is gone needs no signal.
+    finally:
+        if pidfd is not None:
+            os.close(pidfd)
+    return True
 
 
 def _read(pid: int, name: str) -> bytes:

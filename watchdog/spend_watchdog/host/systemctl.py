@@ -36,21 +36,10 @@ class Manager(NamedTuple):
 
     def run(self, *words: str) -> str:
         line, pipe = [*self.command, "--no-ask-password", *words], subprocess.PIPE
-        try:
-            child = subprocess.Popen(line, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, errors="replace")
-        except OSError as error:
-            raise Failure(f"cannot run systemctl: {error.strerror}") from None
-        with child:
-            children.helpers.add(child.pid)  # Its command line names the agent, so a `match` could fit it.
-            try:
-                output, complaint = child.communicate(timeout=_DEADLINE)
-            except subprocess.TimeoutExpired:
-                child.kill()
-                raise Failure(f"systemd did not answer within {_DEADLINE}s") from None
-            finally:
-                children.helpers.discard(child.pid)
+        with children.running("systemctl", line, stdout=pipe, stderr=pipe, errors="replace") as child:
+            output, complaint = child.communicate(timeout=_DEADLINE)
         if child.returncode == 0:
-            return output
+            return str(output)
         if "Access denied" in complaint or "authentication required" in complaint:
             raise Denied("not permitted. `spend-watchdog install` gives the service that right")
         raise Failure(complaint.partition("\n")[0].rstrip(".") or f"systemctl ended with status {child.returncode}")

@@ -9,12 +9,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from threading import Event
-from types import TracebackType
 
 from spend_watchdog.core.ports import Outcome
 from spend_watchdog.host import processes
 from spend_watchdog.host.names import SHELLS, label
-from spend_watchdog.host.processes import Handle, Proc, Table
+from spend_watchdog.host.processes import Proc, Table
 from spend_watchdog.host.protection import Protection
 
 _FREEZE_FOR = 2
@@ -31,18 +30,16 @@ class Tree:
         self._roots = roots
         self._watchdogs = watchdogs
         self._seen: dict[tuple[int, float], Proc] = {}
-        self._handles: dict[tuple[int, float], Handle] = {}
+        self._signalled: dict[tuple[int, float], Proc] = {}
         self._labels: dict[tuple[int, float], str] = {}
         self._refused: set[tuple[int, float]] = set()
         self.spared: dict[Proc, str] = {}
 
     def __enter__(self) -> "Tree":
-        processes.allow_many_handles()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        for handle in self._handles.values():
-            handle.close()
+    def __exit__(self, *error: object) -> None:
+        pass
 
     def include(self, procs: Iterable[tuple[Proc, str]]) -> None:
         """Members from an earlier look, with their labels. They stay members if their root has ended since."""
@@ -59,7 +56,7 @@ class Tree:
                 linked[pid].append(proc)
         # A member that has died still leads its group, and its pid is not reused while that has members.
         known = [table.get(proc.pid, proc) for proc in self._seen.values() if table.get(proc.pid, proc).key == proc.key]
-        # Whether a member would also fit as a root changes nothing, and names are the dear part of a scan.
+        # Whether a member would also fit as a root changes nothing, and names are the slow part of a scan.
         others = {pid: proc for pid, proc in table.items() if proc.key not in self._seen}
         queue, found = [*self._roots(others), *known], {}
         self.spared = {}
@@ -90,11 +87,12 @@ class Tree:
             self._freeze(cancelled, frozen.extend)
         finally:
             self._send(frozen, signal.SIGKILL)
-        if late := [proc for proc in self.members() if proc.key not in self._handles and not cancelled.is_set()]:
+        if late := [proc for proc in self.members() if proc.key not in self._signalled and not cancelled.is_set()]:
             self._send(late, signal.SIGKILL)
         end = time.monotonic() + _WAIT_FOR_DEATH
-        while time.monotonic() < end and not all(h.is_dead() or k in self._refused for k, h in self._handles.items()):
-            time.sleep(0.001)
+        for key, member in self._signalled.items():
+            while key not in self._refused and processes.is_alive(member) and time.monotonic() < end:
+                time.sleep(0.001)
         outcome = Outcome()
         for key, name in self._labels.items():
             proc = processes.look_up(key[0])
@@ -105,11 +103,10 @@ class Tree:
         return outcome
 
     def pause(self, cancelled: Event, before: Callable[[list[Proc]], None]) -> Outcome:
-        """`before` is told of each batch first. One that someone else has stopped is left as theirs."""
+        """`before` gets each batch before it is paused. A process that someone else has paused is left alone."""
         outcome = Outcome()
         for proc in self._freeze(cancelled, before, leave_paused=True):
-            now = processes.look_up(proc.pid)
-            if now is None or now.key != proc.key:
+            if not processes.is_alive(proc):
                 continue
             # Unless it was refused, SIGSTOP takes hold before the process next runs its own code.
             if proc.key in self._refused:
@@ -145,12 +142,9 @@ class Tree:
 
     def _send(self, procs: Sequence[Proc], number: int) -> None:
         for proc in procs:
-            if proc.key not in self._handles:
-                self._handles[proc.key] = Handle(proc)
-                self.label(proc)
-            try:
-                self._handles[proc.key].send(number)
-            except PermissionError:
+            self._signalled[proc.key] = proc
+            self.label(proc)  # While it can still be read.
+            if not processes.send(proc, number):
                 self._refused.add(proc.key)
 
     def _why_not(self, proc: Proc, otherwise: str) -> str:

@@ -1,7 +1,7 @@
 """`type: api-key`: switches keys off at the provider, wherever the agent runs."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from threading import Event
 from typing import Annotated, Any, Literal
@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from spend_watchdog.clients.key_names import Binding, bears, bind, mentions
-from spend_watchdog.clients.keys import SECRET, Borrower, Key, KeyAccount, KeySource, Listing, side_by_side
+from spend_watchdog.clients.key_names import Binding, bind, has_name, mentions
+from spend_watchdog.clients.keys import AT_ONCE, SECRET, Key, KeyAccount, KeySelector, KeySource, Listing
 from spend_watchdog.config.settings import Config, TargetSettings
 from spend_watchdog.config.values import Text, Unquotable, Words, choice, suggestion, typed
 from spend_watchdog.core.errors import Failure
@@ -19,6 +19,8 @@ from spend_watchdog.core.rules import UNLABELLED
 from spend_watchdog.core.state import Hold
 from spend_watchdog.core.text import conceal
 from spend_watchdog.core.units import MINUTE
+from spend_watchdog.host.threads import in_parallel
+from spend_watchdog.targets.read_back import read_back
 
 _ALL = "all"
 _BATCH = 32  # Keys whose undo is written down together.
@@ -35,7 +37,7 @@ def _key_id(text: str) -> str:
 KeyIds = Words[Annotated[str, typed(_key_id, str)]]
 
 
-class ApiKeySettings(TargetSettings, Borrower):
+class ApiKeySettings(TargetSettings, KeySelector):
     source: Text
     keys: Annotated[KeyIds, Field(min_length=1)]
     spared: KeyIds = Field((), alias="except")
@@ -116,19 +118,19 @@ class ApiKeyTarget(Target):
         found = Found(problems=listing.problems if missing or not named else [])
         found.names = {key.id: key.name for key in keys.values() if key.name}
         for id in missing if not listing.problems else ():
-            if id in {*self._existed, *self._bound.values()} or self._thing_id(id) in {*sweep.holds, *sweep.pursued}:
+            if id in {*self._existed, *self._bound.values()} or self._resource_id(id) in {*sweep.holds, *sweep.pursued}:
                 found.notes.append(f"key {id} no longer exists")
             else:
                 found.problems.append(binding.unclear.get(id) or binding.unknown.get(id) or self._unknown(id))
         for key in keys.values():
-            doubt = next((fault for name, fault in binding.unclear.items() if bears(key, name)), None)
-            if doubt and (key.id not in settings.keys or any(bears(key, name) for name in settings.spared)):
+            doubt = next((fault for name, fault in binding.unclear.items() if has_name(key, name)), None)
+            if doubt and (key.id not in settings.keys or any(has_name(key, name) for name in settings.spared)):
                 found.notes.append(f"key {key.label} was spared: {doubt}")
             elif any(key.has_secret(other.credential.reveal()) for other in self._accounts_at(account.peer).values()):
                 why = f"key {key.label} was spared: the watchdog itself uses it"
                 (found.problems if named else found.notes).append(why)
             elif named or not key.dead:
-                found.resources.append(Resource(self._thing_id(key.id), key.label, not self._is_down(key), key))
+                found.resources.append(Resource(self._resource_id(key.id), key.label, not self._is_down(key), key))
         return found
 
     def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
@@ -136,11 +138,11 @@ class ApiKeyTarget(Target):
         for first in range(0, len(resources), _BATCH):
             if sweep.cancelled.is_set():
                 break
-            batch = self._afresh(resources[first : first + _BATCH], outcome)
+            batch = self._still_up(resources[first : first + _BATCH], outcome)
             if batch and not self._deletes:
-                sweep.hold([(resource, self._undo_record(key)) for resource, key in batch])
-            results = side_by_side(partial(self._bring_down, sweep.cancelled), [key for _, key in batch])
-            for (resource, _), result in zip(batch, results, strict=True):
+                sweep.hold([(resource, self._undo_record(resource.detail)) for resource in batch])
+            results = in_parallel(batch, lambda each: self._bring_down(each.detail, sweep.cancelled), at_once=AT_ONCE)
+            for resource, result in results.items():
                 if isinstance(result, Failure):
                     outcome.survivors.append(f"{resource.label}: {result}")
                 else:
@@ -181,26 +183,24 @@ class ApiKeyTarget(Target):
     def _accounts_at(self, provider: str) -> dict[str, KeyAccount]:
         return {name: account for name, account in self._accounts.items() if account.peer == provider}
 
-    def _thing_id(self, id: str) -> str:
+    def _resource_id(self, id: str) -> str:
         return f"key {id} at {_host(self._account)}"
 
     def _unknown(self, id: str) -> str:
         return f'{self._account.peer} has no key with the id "{id}"'
 
-    def _is_down(self, key: Key) -> bool:
-        return key.dead or (key.disabled and not self._deletes)
+    def _is_down(self, key: Key | None) -> bool:
+        return key is None or key.dead or (key.disabled and not self._deletes)
 
-    def _afresh(self, resources: Sequence[Resource], outcome: Outcome) -> list[tuple[Resource, Key]]:
-        """Those still up, as they stand now: what a stale listing says must not be saved as the owner's setting."""
-        keys = side_by_side(
-            lambda resource: self._account.current(resource.detail.id, resource.detail.project), resources
-        )
-        batch = []
-        for resource, key in zip(resources, keys, strict=True):
+    def _still_up(self, resources: Sequence[Resource], outcome: Outcome) -> list[Resource]:
+        """Each key is read again, so that what a stale listing says is not saved as the owner's setting."""
+        current, batch = self._account.current, []
+        keys = in_parallel(resources, lambda each: current(each.detail.id, each.detail.project), at_once=AT_ONCE)
+        for resource, key in keys.items():
             if isinstance(key, Failure):
                 key = resource.detail  # The stop matters more than the second look.
             if isinstance(key, Key) and not self._is_down(key):
-                batch.append((resource, key))
+                batch.append(replace(resource, detail=key))
             elif key is None:
                 outcome.notes.append(f"key {resource.label} no longer exists")
         return batch
@@ -209,31 +209,28 @@ class ApiKeyTarget(Target):
         where = {"provider": self._account.peer, "host": _host(self._account), "source": self._settings.source}
         return {**where, "key": key.id, "project": key.project, "setting": key.setting}
 
-    def _bring_down(self, cancelled: Event, key: Key) -> str:
+    def _bring_down(self, key: Key, cancelled: Event) -> str:
         """Stop one key and read it back. Gives any caveat."""
         account = self._account
         if cancelled.is_set():
             raise Failure("left as it was, since the incident is over")
         change, look = (account.delete, account.key) if self._deletes else (account.disable, account.current)
         change(key)
-        for pause in READ_BACK_AFTER:
-            cancelled.wait(pause)
-            after = look(key.id, key.project)
-            if after is None or self._is_down(after):
-                return after.caveat if after and not after.dead else ""
-        raise Failure((after and after.caveat) or f"{account.peer} accepted the change, but the key is as it was")
+        after = read_back(partial(look, key.id, key.project), self._is_down, READ_BACK_AFTER, cancelled)
+        caveat = after.caveat if after and not after.dead else ""
+        if not self._is_down(after):
+            raise Failure(caveat or f"{account.peer} accepted the change, but the key is as it was")
+        return caveat
 
 
 def _restore(account: KeyAccount, key: Key, setting: bool | int | str | None) -> None:
-    if key.dead or key.setting == setting:
-        return
-    account.restore(key, setting)
-    for pause in READ_BACK_AFTER:
-        time.sleep(pause)
-        after = account.current(key.id, key.project)
-        if after is None or after.setting == setting:
-            return
-    raise Failure(f"{account.peer} accepted the change, but the key is still disabled")
+    def is_restored(now: Key | None) -> bool:
+        return now is None or now.setting == setting
+
+    if not key.dead and not is_restored(key):
+        account.restore(key, setting)
+        if not is_restored(read_back(partial(account.current, key.id, key.project), is_restored, READ_BACK_AFTER)):
+            raise Failure(f"{account.peer} accepted the change, but the key is still disabled")
 
 
 def _host(account: KeyAccount) -> str:

@@ -1,15 +1,15 @@
 """`type: aws-identity`: IAM users and roles. Keys go off, and a deny policy ends the sessions they began."""
 
 import re
-import time
 from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import not_
 from typing import Annotated, Any, Literal
 
 from spend_watchdog.clients.aws import iam
 from spend_watchdog.clients.aws.account import AwsAccount, shared_account
 from spend_watchdog.clients.aws.errors import AwsFailure, code_of
-from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE, MOST_PATIENCE, in_parallel
+from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE, MOST_PATIENCE
 from spend_watchdog.clients.aws.iam import Principal, Switch
 from spend_watchdog.clients.aws.settings import AccountSettings
 from spend_watchdog.config.settings import Config, TargetSettings
@@ -17,6 +17,8 @@ from spend_watchdog.config.values import Words, choice, typed
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
 from spend_watchdog.core.state import Hold
+from spend_watchdog.host.threads import in_parallel
+from spend_watchdog.targets.read_back import read_back
 
 _READ_BACK_PAUSES = (0, 1, 2, 4)  # IAM's reads trail its writes by a few seconds.
 _REFUSALS = ("LimitExceeded", "UnmodifiableEntity")  # These, like a denial, leave no doubt that nothing changed.
@@ -67,7 +69,7 @@ class IdentityTarget(Target):
         answers = in_parallel(questions, lambda asked: iam.switches(account, *asked), MOST_PATIENCE)
         for (principal, what), answer in answers.items():
             if not isinstance(answer, Failure):
-                found.resources += [_thing(switch, live) for switch, live in answer.items()]
+                found.resources += [_resource(switch, live) for switch, live in answer.items()]
             elif code_of(answer) == "NoSuchEntity":
                 found.problems.append(f"account {principal.account} has no {principal}")
             elif what == "Bedrock key":
@@ -137,7 +139,7 @@ class IdentityTarget(Target):
         """Whom the config's other AWS parts work as, and whose credentials any role is assumed with."""
         parts: tuple[object, ...] = (*self._config.sources.values(), *self._config.targets.values(), self._settings)
         accounts = {part.account() for part in parts if isinstance(part, AccountSettings)}
-        accounts.update([lender for account in accounts for lender in account.lenders()])
+        accounts.update([source for account in accounts for source in account.source_accounts()])
         # Credentials that do not work must not hold up the stop. What they last said stands.
         for account, answer in in_parallel(accounts - {self._settings.account()}, iam.caller, LEAST_PATIENCE).items():
             if not isinstance(answer, Failure):
@@ -166,11 +168,8 @@ class IdentityTarget(Target):
                 switch.cut(account)
             except Failure as failure:
                 live[switch] = failure
-        unconfirmed = [switch for switch in switches if switch not in live]
-        for pause in _READ_BACK_PAUSES:
-            if unconfirmed:
-                time.sleep(pause)
-                unconfirmed = [switch for switch in unconfirmed if switch.is_live(account)]
+        accepted = [switch for switch in switches if switch not in live]
+        unconfirmed = read_back(lambda: [s for s in accepted if s.is_live(account)], not_, _READ_BACK_PAUSES)
         return live | dict.fromkeys(unconfirmed, Failure("AWS accepted the change, but does not show it"))
 
     def _simulate(self, account: AwsAccount, principal: Principal) -> dict[str, bool]:
@@ -186,5 +185,5 @@ class IdentityTarget(Target):
         return {result["EvalActionName"]: result["EvalDecision"] == "allowed" for result in results}
 
 
-def _thing(switch: Switch, live: bool) -> Resource:
+def _resource(switch: Switch, live: bool) -> Resource:
     return Resource(f"iam:{switch.principal.key}/{switch.id or 'deny'}", str(switch), live, switch)

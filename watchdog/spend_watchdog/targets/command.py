@@ -4,12 +4,10 @@ import hashlib
 import os
 import shlex
 import shutil
-import signal
-import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from threading import Event
 from typing import Annotated, Any
 
@@ -138,34 +136,17 @@ class CommandTarget(Target):
         raise Failure(f"{variables.unfill(program)} is not found, or is not executable")
 
     def _execute(self, line: Sequence[str], about: Mapping[str, str], cancelled: Event) -> None:
-        try:
-            child = subprocess.Popen(
-                [self._program(line), *line[1:]],
-                cwd=self._folder,
-                env={**os.environ, **about},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise Failure(f"{_name(line)} cannot be started: {error.strerror}") from None
-        with child:
-            children.helpers.add(child.pid)
-            try:
-                said = _wait(child, self._timeout, cancelled)
-            finally:
-                children.helpers.discard(child.pid)
-                if late := child.returncode is None:
-                    with suppress(ProcessLookupError, PermissionError):
-                        os.killpg(child.pid, signal.SIGKILL)
+        argv, env = [self._program(line), *line[1:]], {**os.environ, **about}
+        with children.running(_name(line), argv, cwd=self._folder, env=env, stdout=DEVNULL, stderr=PIPE) as child:
+            said = _wait(child, self._timeout, cancelled)
+            late = child.returncode is None
         if late:
             raise Failure(f"{_name(line)} did not finish within {duration(self._timeout)}{said}")
         if child.returncode:
             raise Failure(f"{_name(line)} ended with status {child.returncode}{said}")
 
 
-def _wait(child: subprocess.Popen[bytes], timeout: float, cancelled: Event) -> str:
+def _wait(child: Popen[bytes], timeout: float, cancelled: Event) -> str:
     """The last line of its errors. `communicate` would keep them all, and wait for any daemon that it leaves."""
     assert child.stderr
     os.set_blocking(child.stderr.fileno(), False)

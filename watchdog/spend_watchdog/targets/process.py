@@ -4,7 +4,7 @@ import os
 import pwd
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,7 +17,7 @@ from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, 
 from spend_watchdog.core.state import Hold
 from spend_watchdog.host import cgroups, pidfile, processes
 from spend_watchdog.host.names import is_owners_command, label, names_of
-from spend_watchdog.host.processes import Handle, Proc, Table
+from spend_watchdog.host.processes import Proc, Table
 from spend_watchdog.host.tree import Tree, not_permitted
 from spend_watchdog.store import folder
 
@@ -102,59 +102,43 @@ class ProcessTarget(Target):
 
     def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
         settings = self._settings
-        with self._tree(Found()) as tree:
-            tree.include((resource.detail, resource.label) for resource in resources)
+        tree = self._tree(Found())
+        tree.include((resource.detail, resource.label) for resource in resources)
 
-            def hold(batch: list[Proc]) -> None:
-                boot = processes.boot_id()
-                sweep.hold(
-                    [(Resource(_id(p), tree.label(p)), {"pid": p.pid, "start": p.start, "boot": boot}) for p in batch]
-                )
+        def hold(batch: list[Proc]) -> None:
+            boot = processes.boot_id()
+            sweep.hold(
+                [(Resource(_id(p), tree.label(p)), {"pid": p.pid, "start": p.start, "boot": boot}) for p in batch]
+            )
 
-            if settings.action == "pause":
-                return tree.pause(sweep.cancelled, hold)
-            if settings.grace and sweep.first:  # What starts during an incident has no work to save.
-                tree.ask_to_end(settings.grace, sweep.cancelled)
-            if settings.cgroup and settings.selectors() == ["cgroup"]:
-                tree.members()
-                if not tree.spared and not sweep.cancelled.is_set():
-                    cgroups.kill(cgroups.folder(settings.cgroup))
-            outcome = tree.kill(sweep.cancelled)
+        if settings.action == "pause":
+            return tree.pause(sweep.cancelled, hold)
+        if settings.grace and sweep.first:  # What starts during an incident has no work to save.
+            tree.ask_to_end(settings.grace, sweep.cancelled)
+        if settings.cgroup and settings.selectors() == ["cgroup"]:
+            tree.members()
+            if not tree.spared and not sweep.cancelled.is_set():
+                cgroups.kill(cgroups.folder(settings.cgroup))
+        outcome = tree.kill(sweep.cancelled)
         outcome.hints.append("Killed processes are not started again: start the agent as you usually do.")
         return outcome
 
     def undo(self, hold: Hold) -> None:
         proc = processes.look_up(hold.undo["pid"])
-        if proc and proc.start == hold.undo["start"] and hold.undo["boot"] == processes.boot_id():
-            with closing(Handle(proc)) as handle:
-                try:
-                    handle.send(signal.SIGCONT)
-                except PermissionError:
-                    if proc.paused:
-                        raise Failure(not_permitted(proc)) from None
+        same = proc and proc.start == hold.undo["start"] and hold.undo["boot"] == processes.boot_id()
+        if proc and same and not processes.send(proc, signal.SIGCONT) and proc.paused:
+            raise Failure(not_permitted(proc))
 
     def probe(self) -> list[Finding]:
-        findings = []
-        for proc in self._tree(Found()).members():
-            with closing(Handle(proc)) as handle:
-                try:
-                    handle.send(0)
-                except PermissionError:
-                    findings.append(Finding("fault", f"{label(proc)}: {not_permitted(proc)}"))
-        return findings[:_MOST_SPARED_NAMED]
+        refused = [proc for proc in self._tree(Found()).members() if not processes.send(proc, 0)]
+        return [Finding("fault", f"{label(proc)}: {not_permitted(proc)}") for proc in refused[:_MOST_SPARED_NAMED]]
 
     def _tree(self, remarks: Found, pursued: frozenset[str] = frozenset()) -> Tree:
-        # `check` runs beside the daemon, and must show it as spared too.
-        try:
-            daemon = folder.daemon_pid(self._state_dir)
-        except Failure:
-            daemon = None
-
         def roots(table: Table) -> list[Proc]:
             # A survivor whose root has died no longer fits any selector, and is still the agent's.
             return [*self._roots(table, remarks), *(proc for proc in table.values() if _id(proc) in pursued)]
 
-        return Tree(roots, [daemon] if daemon else [])
+        return Tree(roots, daemons(self._state_dir))
 
     def _roots(self, table: Table, remarks: Found) -> list[Proc]:
         """Those that fit every selector, the cheapest test first."""
@@ -185,6 +169,13 @@ class ProcessTarget(Target):
         return procs
 
 
+def daemons(state_dir: Path) -> list[int]:
+    """The running daemon's pid, if any. `check` runs beside the daemon, and must show it as spared too."""
+    with suppress(Failure):
+        return [pid] if (pid := folder.daemon_pid(state_dir)) else []
+    return []
+
+
 def _id(proc: Proc) -> str:
     return f"process {processes.boot_id()} {proc.pid} {proc.start}"
 
@@ -193,9 +184,8 @@ def _matches(pattern: Pattern, proc: Proc, remarks: Found) -> bool:
     argv = proc.argv()
     try:
         # An agent gains nothing by posing as `resume`: it could as well pose as anything else that does not match.
-        return bool(pattern.search(" ".join(argv), timeout=_MATCH_DEADLINE, concurrent=True)) and not is_owners_command(
-            argv
-        )
+        fits = pattern.search(" ".join(argv), timeout=_MATCH_DEADLINE, concurrent=True)
+        return bool(fits) and not is_owners_command(argv)
     except TimeoutError:
         remarks.problems.append(f"{label(proc)}: match is too slow on its command line to tell whether it fits")
         return False

@@ -27,6 +27,7 @@ from spend_watchdog.host.names import label
 from spend_watchdog.host.protection import Protection
 from spend_watchdog.host.systemctl import Denied, Manager, Unit
 from spend_watchdog.store import folder
+from spend_watchdog.targets.process import daemons
 
 DROP_IN = "spend-watchdog.conf"
 LATCH = "held-"  # In state_dir, followed by the unit's name.
@@ -135,11 +136,8 @@ class SystemdTarget(Target):
 
     def _protected(self) -> dict[Path, str]:
         """The cgroup of each process that is never touched, and why."""
-        daemon = None
-        with suppress(Failure):
-            daemon = folder.daemon_pid(self._state_dir)
         table = processes.scan()
-        protection = Protection(table, [daemon] if daemon else [])
+        protection = Protection(table, daemons(self._state_dir))
         reasons = {proc: why for proc in table.values() if not proc.kernel and (why := protection.reason(proc))}
         return {g: f"it holds {label(proc)}, and {why}" for proc, why in reasons.items() for g in _cgroups_of(proc.pid)}
 

@@ -9,6 +9,7 @@ from threading import RLock
 from typing import TYPE_CHECKING, Any
 
 from spend_watchdog.clients.aws.errors import NO_CREDENTIALS, explained
+from spend_watchdog.clients.paging import every_page
 from spend_watchdog.core.errors import Failure
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ _TOKENS = {
     "elasticloadbalancing": ("Marker", "NextMarker"),
     "iam": ("Marker", "Marker"),
 }
-_MOST_PAGES = 1000
 
 
 def shared_account(profile: str | None, role_arn: str | None) -> "AwsAccount":
@@ -61,18 +61,14 @@ class AwsAccount:
     def pages(self, action: str, key: str, region: str | None = None, /, **params: Any) -> Iterator[list[Any]]:
         """The list under `key` in each page."""
         asks, answers = _TOKENS.get(action.split(":")[0], ("NextToken", "NextToken"))
-        seen: set[str] = set()
-        while True:
-            page = self.call(action, region, **params)
+
+        def fetch(token: str | None) -> tuple[list[list[Any]], bool, str | None]:
+            page = self.call(action, region, **params, **({asks: token} if token else {}))
             if key not in page:  # botocore reads a proxy's web page as a reply with nothing in it.
                 raise Failure(f"{action} got an answer that is not AWS's")
-            yield page[key]
-            if not (token := page.get(answers)):
-                return
-            if token in seen or len(seen) >= _MOST_PAGES:
-                raise Failure(f"{action} gives no way to its last page")
-            seen.add(token)
-            params[asks] = token
+            return [page[key]], bool(page.get(answers)), page.get(answers)
+
+        return every_page(action, fetch)
 
     def items(self, action: str, key: str, region: str | None = None, /, **params: Any) -> list[Any]:
         return [item for page in self.pages(action, key, region, **params) for item in page]
@@ -84,13 +80,13 @@ class AwsAccount:
         except Exception as error:
             raise explained(error, "loading the AWS credentials") from None
 
-    def lenders(self) -> list["AwsAccount"]:
+    def source_accounts(self) -> list["AwsAccount"]:
         """The accounts whose credentials these are obtained with, nearest first."""
         found = [shared_account(self.profile, None)] if self.role_arn else []
         name = self._setting("source_profile")
-        while name and (lender := shared_account(name, None)) not in found:
-            found.append(lender)
-            name = lender._setting("source_profile")
+        while name and (source := shared_account(name, None)) not in found:
+            found.append(source)
+            name = source._setting("source_profile")
         return found
 
     def role(self) -> str | None:
@@ -150,18 +146,18 @@ class AwsAccount:
         return boto3.Session(botocore_session=core)
 
     def _assume_role(self) -> dict[str, str]:
-        lender = shared_account(self.profile, None)
+        source = shared_account(self.profile, None)
         try:
-            reply = lender.call("sts:AssumeRole", RoleArn=self.role_arn, RoleSessionName="spend-watchdog")
+            reply = source.call("sts:AssumeRole", RoleArn=self.role_arn, RoleSessionName="spend-watchdog")
         except Failure as failure:
             reason = f"cannot assume {self.role_arn}: {failure}"
             raise Failure(reason, permanent=failure.permanent, unsent=True) from None
-        lent = reply["Credentials"]
+        granted = reply["Credentials"]
         return {
-            "access_key": lent["AccessKeyId"],
-            "secret_key": lent["SecretAccessKey"],
-            "token": lent["SessionToken"],
-            "expiry_time": lent["Expiration"].isoformat(),
+            "access_key": granted["AccessKeyId"],
+            "secret_key": granted["SecretAccessKey"],
+            "token": granted["SessionToken"],
+            "expiry_time": granted["Expiration"].isoformat(),
         }
 
 

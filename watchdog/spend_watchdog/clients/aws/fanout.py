@@ -10,11 +10,11 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
-from threading import Thread
 from typing import Generic, TypeVar
 
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import MINUTE
+from spend_watchdog.host.threads import result_of, spawn
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -25,35 +25,6 @@ MOST_PATIENCE = 30.0
 _LONGEST_ROUND = MINUTE
 _STALE = 2 * MINUTE  # An answer to an older question no longer says what runs now.
 _MOST_STUCK = 3  # Threads for one key. They cannot be killed.
-
-
-def spawn(work: Callable[[], T]) -> Future[T]:
-    """On a daemon thread: a pool's would hold up the exit."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    Thread(target=run, name="aws", daemon=True).start()
-    return future
-
-
-def result_of(future: Future[T]) -> T | Failure:
-    if not future.done():
-        return Failure("no answer in time")
-    if (error := future.exception()) is None:
-        return future.result()
-    # One region's odd reply must not cost the others theirs.
-    return error if isinstance(error, Failure) else Failure(f"unexpected {type(error).__name__}: {error}")
-
-
-def in_parallel(keys: Iterable[K], work: Callable[[K], T], patience: float) -> dict[K, T | Failure]:
-    futures = {key: spawn(partial(work, key)) for key in keys}
-    wait(futures.values(), patience)
-    return {key: result_of(future) for key, future in futures.items()}
 
 
 @dataclass

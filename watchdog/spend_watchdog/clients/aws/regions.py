@@ -3,15 +3,17 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import as_completed, wait
+from contextlib import suppress
 from functools import lru_cache
 from typing import Generic, TypeVar
 
 from spend_watchdog.clients.aws.account import AwsAccount
-from spend_watchdog.clients.aws.fanout import GRACE, MOST_PATIENCE, Fanout, result_of, spawn
+from spend_watchdog.clients.aws.fanout import GRACE, MOST_PATIENCE, Fanout
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import listed
 from spend_watchdog.core.units import MINUTE
+from spend_watchdog.host.threads import result_of, spawn
 
 T = TypeVar("T")
 
@@ -37,21 +39,20 @@ class _Enabled:
         return self._names
 
     def _learn(self, home: str) -> None:
-        """Any region can tell, so trouble in the home region is no reason to be blind to the others."""
-        asked: list[Future[list[str]]] = [spawn(lambda: self._ask(home))]
+        """Any region can give the list, so a second is asked if the home region is slow or fails."""
+        asked = [spawn(lambda: self._ask(home))]
         wait(asked, GRACE)
         if isinstance(result_of(asked[0]), Failure) and not home.startswith(("cn-", "us-gov-", "eusc-")):
             asked.append(spawn(lambda: self._ask("us-west-2" if home == "us-east-1" else "us-east-1")))
-        give_up = time.monotonic() + MOST_PATIENCE
-        while True:
-            waiting = [future for future in asked if not future.done()]
-            results = [result_of(future) for future in asked]
-            if names := next((result for result in results if not isinstance(result, Failure)), None):
-                self._names = names
-                return
-            if not waiting or not wait(waiting, give_up - time.monotonic(), FIRST_COMPLETED).done:
-                assert isinstance(results[0], Failure)
-                raise Failure(f"cannot list the regions: {results[0]}", permanent=results[0].permanent)
+        with suppress(TimeoutError):
+            for future in as_completed(asked, MOST_PATIENCE):
+                if not isinstance(names := result_of(future), Failure):
+                    self._names = names
+                    return
+        failure = result_of(asked[0])
+        raise Failure(
+            f"cannot list the regions: {failure}", permanent=isinstance(failure, Failure) and failure.permanent
+        )
 
     def _ask(self, region: str) -> list[str]:
         found = self._account.items("ec2:DescribeRegions", "Regions", region)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from spend_watchdog.clients.aws.account import AwsAccount
 from spend_watchdog.clients.aws.errors import AwsFailure, code_of
-from spend_watchdog.clients.aws.fanout import MOST_PATIENCE, in_parallel
+from spend_watchdog.clients.aws.fanout import MOST_PATIENCE
 from spend_watchdog.clients.aws.instances import Instance, batches
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Gauge
@@ -15,6 +15,7 @@ from spend_watchdog.core.ports import Finding, Poll
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.text import listed
 from spend_watchdog.core.units import quantity
+from spend_watchdog.host.threads import in_parallel
 from spend_watchdog.targets.ec2.halt import GROUP_TAG, by_region
 
 _MOST_ASKED = 25  # The costliest of each region. Protection takes a call for each instance.

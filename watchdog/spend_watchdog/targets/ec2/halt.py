@@ -1,16 +1,16 @@
 """Stopping the selected instances of one region."""
 
 import shlex
-import time
 from collections.abc import Iterable, Sequence
 
 from spend_watchdog.clients.aws.account import AwsAccount
 from spend_watchdog.clients.aws.errors import AwsFailure, code_of
-from spend_watchdog.clients.aws.fanout import in_parallel
 from spend_watchdog.clients.aws.instances import Instance, batches, instances
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Outcome, Sweep
 from spend_watchdog.core.text import listed
+from spend_watchdog.host.threads import in_parallel
+from spend_watchdog.targets.read_back import read_back
 
 GROUP_TAG = "aws:autoscaling:groupName"
 FLEET_TAGS = ("aws:ec2:fleet-id", "aws:ec2spot:fleet-request-id")
@@ -64,7 +64,7 @@ class Halt:
                     self._advise(hints)
         for instance in [*stubborn, *(instance for instance in willing if not instance.ebs_root)]:
             self._terminate(instance)
-        self._read_back()
+        read_back(self._look_for_stopped, self._accepted.issubset, _READ_BACK_PAUSES)
 
     def report(self, outcome: Outcome, trouble: Failure | None) -> None:
         survivors: dict[str, list[str]] = {}
@@ -143,15 +143,12 @@ class Halt:
             self._accepted.add(instance.id)
             self._terminated.add(instance.id)
 
-    def _read_back(self) -> None:
-        """A reply is only acceptance, and EC2's listings trail it. Billing ends at `stopping`."""
-        for pause in _READ_BACK_PAUSES:
-            time.sleep(pause)
-            for ids in batches([instance.id for instance in self._fleet if instance.id not in self._down], 200):
-                listing = instances(self._account, self._region, {"instance-id": ids})
-                self._down.update(instance.id for instance in listing if not instance.up)
-            if self._accepted <= self._down:
-                return
+    def _look_for_stopped(self) -> set[str]:
+        """A reply to a stop is only acceptance, so the listing decides. Billing ends at `stopping`."""
+        for ids in batches([instance.id for instance in self._fleet if instance.id not in self._down], 200):
+            listing = instances(self._account, self._region, {"instance-id": ids})
+            self._down.update(instance.id for instance in listing if not instance.up)
+        return self._down
 
     def _start_hints(self, fleet: Iterable[Instance]) -> list[str]:
         ids = [instance.id for instance in fleet if instance.id not in self._hinted]

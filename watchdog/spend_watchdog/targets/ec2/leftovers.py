@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from spend_watchdog.clients.aws.account import AwsAccount
-from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE, in_parallel
+from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE
 from spend_watchdog.clients.aws.instances import Instance
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import counted, listed
+from spend_watchdog.host.threads import in_parallel
 from spend_watchdog.targets.ec2.halt import by_region
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE, MOST_PATIENCE, result_of, spawn
+from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE, MOST_PATIENCE
 from spend_watchdog.clients.aws.hourly import price_list
 from spend_watchdog.clients.aws.instances import Instance, instances
 from spend_watchdog.clients.aws.metadata import own_instance
@@ -19,6 +19,7 @@ from spend_watchdog.config.values import Flag, Words, choice, typed
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
 from spend_watchdog.core.text import listed
+from spend_watchdog.host.threads import result_of, spawn
 from spend_watchdog.sources.aws_ec2 import Ec2SourceSettings
 from spend_watchdog.targets.ec2.foresight import Foresight, unrelieved
 from spend_watchdog.targets.ec2.halt import Halt, by_region
