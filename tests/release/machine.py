@@ -125,6 +125,7 @@ class Machine:
             "LD_PRELOAD": FAKETIME,
             "FAKETIME": self._clock,
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            "FAKETIME_FORCE_MONOTONIC_FIX": "0",  # That "fix" ends each timed wait at once, so threads spin on the GIL.
             "NO_FAKE_STAT": "1",
             "AWS_ENDPOINT_URL": f"http://{self.providers.address}",
             "AWS_EC2_METADATA_DISABLED": "true",
