@@ -11,7 +11,8 @@ from pydantic import Field
 
 from spend_watchdog.clients.key_names import Binding, bind, has_name, mentions
 from spend_watchdog.clients.keys import AT_ONCE, SECRET, Key, KeyAccount, KeySelector, KeySource, Listing
-from spend_watchdog.config.settings import Config, TargetSettings
+from spend_watchdog.config.settings import Config, Runaway, TargetSettings
+from spend_watchdog.config.traits import Effect
 from spend_watchdog.config.values import Text, Unquotable, Words, choice, suggestion, typed
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
@@ -75,6 +76,14 @@ class ApiKeySettings(TargetSettings, KeySelector):
         for rule in config.rules.values():
             if name in rule.stop and rule.each == "key" and rule.sources != (self.source,):
                 yield "source", f'rule "{rule.name}" has each: key, so it must read "{self.source}" and nothing else'
+
+    def effect(self, agent: Runaway, config: Config) -> Effect:
+        source, key = config.sources[self.source], agent.labels.get("key")
+        same_account = all(source.is_same(other) for other in agent.sources if other.type == source.type)
+        if not source.sees(agent.provider) or not same_account or (key and not self.selects(key, {})):
+            return Effect()
+        is_sure = key or (_ALL in self.keys and not self.spared)
+        return Effect(("calls",), [] if is_sure else ["they use a key that it covers"])
 
 
 class ApiKeyTarget(Target):

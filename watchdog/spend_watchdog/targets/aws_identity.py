@@ -12,7 +12,8 @@ from spend_watchdog.clients.aws.errors import AwsFailure, code_of
 from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE, MOST_PATIENCE
 from spend_watchdog.clients.aws.iam import Principal, Switch
 from spend_watchdog.clients.aws.settings import AccountSettings
-from spend_watchdog.config.settings import Config, TargetSettings
+from spend_watchdog.config.settings import Config, Runaway, TargetSettings
+from spend_watchdog.config.traits import Effect
 from spend_watchdog.config.values import Words, choice, typed
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
@@ -50,6 +51,11 @@ class IdentitySettings(AccountSettings, TargetSettings):
     def mistakes(self, name: str, config: Config) -> Iterator[tuple[str, str]]:
         if not self.users and not self.roles:
             yield "", "needs users or roles"
+
+    def effect(self, agent: Runaway, config: Config) -> Effect:
+        if agent.provider == "ec2":
+            return Effect(("launches",))
+        return Effect(("calls",)) if agent.provider == "bedrock" else Effect()
 
 
 class IdentityTarget(Target):

@@ -14,7 +14,8 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 
 from spend_watchdog.config import variables
-from spend_watchdog.config.settings import Config, TargetSettings
+from spend_watchdog.config.settings import Config, Runaway, TargetSettings
+from spend_watchdog.config.traits import Effect, Needs
 from spend_watchdog.config.values import Interval, Many, Unset, scalar
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
@@ -64,6 +65,13 @@ class CommandSettings(TargetSettings):
                 yield key, "is never given to a shell. List the program and each argument, as in [docker, kill, agent]"
         if self.timeout > _LONGEST_TIMEOUT:
             yield "timeout", f"is over the longest, {_LONGEST_TIMEOUT}s"
+
+    def needs(self, name: str) -> Needs:
+        return Needs(commands=(*self.run, *(self.undo or ())))
+
+    def effect(self, agent: Runaway, config: Config) -> Effect:
+        provided = ["its command does what it should"]
+        return Effect(("instances", "launches") if agent.provider == "ec2" else ("calls",), provided)
 
 
 class CommandTarget(Target):

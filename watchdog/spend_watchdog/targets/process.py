@@ -8,9 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
+import psutil
 import regex
 
-from spend_watchdog.config.settings import Config, TargetSettings
+from spend_watchdog.config.settings import Config, Runaway, TargetSettings
+from spend_watchdog.config.traits import Effect, Needs
 from spend_watchdog.config.values import Duration, FilePath, Interval, Text, choice, typed
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
@@ -38,6 +40,8 @@ Pattern = Annotated[regex.Pattern[str], typed(_compile, lambda text: _compile(re
 
 
 class ProcessSettings(TargetSettings):
+    probe_proves = "it may signal each of them"  # It tries a null signal on each, and reports only refusals.
+
     name: Text | None = None
     match: Pattern | None = None
     pidfile: FilePath | None = None
@@ -74,6 +78,19 @@ class ProcessSettings(TargetSettings):
             yield f"target {name}: name is one exact file name. For a command line or a pattern, use match"
         if self.selectors() == ["user"]:
             yield f"target {name} selects every process of user {self.user}, login shells included"
+
+    def effect(self, agent: Runaway, config: Config) -> Effect:
+        return super().effect(agent, config)._replace(grace=self.grace)
+
+    def needs(self, name: str) -> Needs:
+        capabilities = {}
+        if self.pidfile:
+            capabilities["CAP_DAC_READ_SEARCH"] = f"To read the pidfile of target {name}, and any logs."
+        if self.selectors() == ["cgroup"] and self.action == "kill":
+            capabilities["CAP_DAC_OVERRIDE"] = f"To write cgroup.kill for target {name}. Files stay read-only."
+        if any(part.mountpoint == "/proc" and "hidepid" in part.opts for part in psutil.disk_partitions(all=True)):
+            capabilities["CAP_SYS_PTRACE"] = "To see other users' processes, which this host hides (hidepid)."
+        return Needs(capabilities, paths=["pidfile"] if self.pidfile else [])
 
 
 class ProcessTarget(Target):

@@ -18,6 +18,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from spend_watchdog.config.settings import Config, TargetSettings
+from spend_watchdog.config.traits import Needs
 from spend_watchdog.config.values import Interval, Words, choice, typed
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
@@ -65,6 +66,9 @@ class SystemdSettings(TargetSettings):
     def mistakes(self, name: str, config: Config) -> Iterator[tuple[str, str]]:
         if "spend-watchdog.service" in self.units:
             yield "units", "names the watchdog itself"
+
+    def needs(self, name: str) -> Needs:
+        return Needs(units=self.units)
 
 
 class SystemdTarget(Target):

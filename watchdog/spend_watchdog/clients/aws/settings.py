@@ -8,6 +8,7 @@ from pydantic import Field
 
 from spend_watchdog.clients.aws.account import AwsAccount, shared_account
 from spend_watchdog.config.settings import Settings, SourceSettings
+from spend_watchdog.config.traits import Needs
 from spend_watchdog.config.values import Many, Text, Words, typed
 
 ANY_VALUE = "*"
@@ -63,6 +64,9 @@ class AccountSettings(Settings):
     def same_credentials(self, other: "AccountSettings") -> bool:
         return (self.profile, self.role_arn) == (other.profile, other.role_arn)
 
+    def needs(self, name: str) -> Needs:
+        return Needs(aws=True)
+
 
 class AwsSourceSettings(AccountSettings, SourceSettings):
     """`vendors` is for other kinds of source to compare with: AWS's own know better what they share."""
@@ -83,3 +87,6 @@ class RegionalSourceSettings(AwsSourceSettings):
             return "sure"
         accounts = {arn.split(":")[4] for arn in (self.role_arn, other.role_arn) if arn and arn.startswith("arn:")}
         return "maybe" if self.role_arn and other.role_arn and len(accounts) == 1 else None
+
+    def only_regions(self) -> tuple[str, ...]:
+        return self.regions or ()

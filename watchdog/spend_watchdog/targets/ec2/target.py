@@ -14,7 +14,8 @@ from spend_watchdog.clients.aws.instances import Instance, instances
 from spend_watchdog.clients.aws.metadata import own_instance
 from spend_watchdog.clients.aws.regions import RegionScan
 from spend_watchdog.clients.aws.settings import AccountSettings, Regions, Tags, fitting, has_all, wildcard_cautions
-from spend_watchdog.config.settings import Config, TargetSettings
+from spend_watchdog.config.settings import Config, Runaway, TargetSettings
+from spend_watchdog.config.traits import Effect, Machine, Suggestion
 from spend_watchdog.config.values import Flag, Words, choice, typed
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
@@ -70,6 +71,24 @@ class Ec2TargetSettings(AccountSettings, TargetSettings):
         for rule in config.rules.values():
             if name in rule.stop and rule.each in Ec2SourceSettings.labels:
                 yield f"rule {rule.name} stops all that {name} selects, not only the {rule.each} that crossed its limit"
+
+    @classmethod
+    def detect(cls, machine: Machine) -> Suggestion | None:
+        remark = "Choose them by tag, and add this to the stop list of each rule on ec2."
+        example = Suggestion("instances", {"tags": "{owner: agent}"}, remark, commented_out=True)
+        return example if machine.has_aws() else None
+
+    def effect(self, agent: Runaway, config: Config) -> Effect:
+        region = agent.labels.get("region")
+        possible = {region} if region else {each for source in agent.sources for each in source.only_regions()}
+        is_elsewhere = self.regions and possible and possible.isdisjoint(self.regions)
+        # A list of ids holds no instance that the agent has yet to launch.
+        if agent.provider != "ec2" or self.ids or is_elsewhere:
+            return Effect()
+        provided = ["they have its tags"] if self.tags else []
+        if self.regions and not region:
+            provided.append(f"they are in {listed(self.regions)}")
+        return Effect(("instances",), provided)
 
 
 class Ec2Target(Target):
