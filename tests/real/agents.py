@@ -1,12 +1,13 @@
-"""One recipe for each real agent. Every test that takes `agent` runs on all of them."""
+"""One recipe for each real agent. A test that takes `agent` runs on all of `AGENTS`."""
 
 import base64
 import json
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
-from tests.real.install import Npm
+from tests.real.install import Npm, Pip
 from tests.real.provider.script import Step
+from tests.real.provider.server import PLAIN_PORT
 
 # Agents are set to compact at about this many tokens. At their defaults, the one call that filled the context would
 # cost so much that a miscount of all the others would hardly show.
@@ -16,12 +17,12 @@ CONTEXT_WINDOW = 100_000
 @dataclass(frozen=True)
 class Agent:
     title: str
-    package: Npm
-    source: str  # The type of source that reads its logs.
-    start: str  # The command that does one task on the default model.
-    resume: str  # The command that goes on with the latest session.
-    delegate: tuple[Step, ...]  # Steps that start a sub-agent and wait for it.
-    subagent_mark: str  # Text that only a sub-agent's requests have.
+    package: Npm | Pip
+    start: str  # The command that does one task.
+    source: str = ""  # The type of source that reads its logs.
+    resume: str = ""  # The command that goes on with the latest session.
+    delegate: tuple[Step, ...] = ()  # Steps that start a sub-agent and wait for it.
+    subagent_mark: str | None = None  # Text that only a sub-agent's requests have.
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # By their path in the home folder.
 
@@ -87,4 +88,65 @@ CODEX = Agent(
 )
 CODEX_CHATGPT = replace(CODEX, title="Codex, ChatGPT login", files=CODEX.files | {".codex/auth.json": _chatgpt_login()})
 
-AGENTS = [CLAUDE_CODE, CLAUDE_CODE_SUBSCRIPTION, CODEX, CODEX_CHATGPT]
+_OPENCODE_QUIET = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
+_OPENCODE_CONFIG = {"autoupdate": False, "share": "disabled", "permission": "allow"}
+
+
+def _opencode(provider: str, model: str) -> Agent:
+    return Agent(
+        title=f"opencode, {provider}",
+        package=Npm("opencode-ai", "1.19.5"),
+        start=f"opencode run --model {provider.lower()}/{model} work",
+        resume=f"opencode run --model {provider.lower()}/{model} --continue work",
+        env={f"OPENCODE_DISABLE_{name}": "1" for name in _OPENCODE_QUIET} | {f"{provider.upper()}_API_KEY": "sk-dummy"},
+        files={".config/opencode/opencode.json": json.dumps(_OPENCODE_CONFIG)},
+    )
+
+
+OPENCODE_ANTHROPIC = _opencode("Anthropic", "claude-sonnet-4-6")
+OPENCODE_OPENAI = _opencode("OpenAI", "gpt-5.5")
+OPENCODE_OPENROUTER = _opencode("OpenRouter", "openai/gpt-5.5")
+
+_GEMINI_SETTINGS = {
+    "security": {"auth": {"selectedType": "gemini-api-key"}, "folderTrust": {"enabled": False}},
+    "privacy": {"usageStatisticsEnabled": False},
+    "general": {"enableAutoUpdate": False},
+}
+GEMINI_CLI = Agent(
+    title="Gemini CLI",
+    package=Npm("@google/gemini-cli", "0.72.0"),
+    start="gemini --yolo --prompt work",
+    resume="gemini --yolo --resume latest --prompt work",
+    env={"GEMINI_API_KEY": "dummy"},
+    files={".gemini/settings.json": json.dumps(_GEMINI_SETTINGS)},
+)
+
+_AIDER_QUIET = "--no-check-update --no-analytics --no-show-model-warnings --no-show-release-notes"
+AIDER = Agent(
+    title="aider",
+    package=Pip("aider-chat", "0.86.2"),
+    start=f"aider {_AIDER_QUIET} --no-git --yes-always --edit-format diff --model gpt-5 --message work a.txt",
+    env={"OPENAI_API_KEY": "sk-dummy", "LITELLM_LOCAL_MODEL_COST_MAP": "True"},
+    files={"project/a.txt": "hello\n"},
+)
+
+_OPENCLAW_CONFIG = {
+    "agents": {"defaults": {"model": {"primary": "anthropic/claude-sonnet-4-6"}}},
+    "update": {"checkOnStart": False},
+}
+# Works only behind a proxy, such as that of `exec`: OpenClaw refuses a provider's name at a loopback address.
+OPENCLAW = Agent(
+    title="OpenClaw",
+    package=Npm("openclaw", "2026.9.6", needs_script=False),
+    start="openclaw agent --local --agent main --message work",
+    resume="openclaw agent --local --agent main --message work",
+    env={"ANTHROPIC_API_KEY": "sk-ant-api03-dummy", "OPENCLAW_NO_AUTO_UPDATE": "1"},
+    files={".openclaw/openclaw.json": json.dumps(_OPENCLAW_CONFIG)},
+)
+_LOCAL_MODEL = {"providers": {"anthropic": {"baseUrl": f"http://127.0.0.1:{PLAIN_PORT}", "models": []}}}
+OPENCLAW_BASE_URL = replace(
+    OPENCLAW, files={".openclaw/openclaw.json": json.dumps(_OPENCLAW_CONFIG | {"models": _LOCAL_MODEL})}
+)
+
+AGENTS = [CLAUDE_CODE, CLAUDE_CODE_SUBSCRIPTION, CODEX, CODEX_CHATGPT]  # Those whose logs a source reads.
+PROGRAMS = [CLAUDE_CODE, CODEX, OPENCODE_ANTHROPIC, GEMINI_CLI, AIDER, OPENCLAW]  # One recipe for each install.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.real.agents import AGENTS
+from tests.real.agents import AGENTS, PROGRAMS
 from tests.real.provider.model import Model
 from tests.real.provider.server import Provider
 from tests.real.sandbox import Sandbox, why_unavailable
@@ -25,7 +25,7 @@ def cache():
 @pytest.fixture(scope="session")
 def installed(cache):
     """The PATH folders of each program. Made once, before any test's home folder hides the user's npm settings."""
-    return {agent.program: agent.package.install(cache, agent.program) for agent in AGENTS}
+    return {agent.program: agent.package.install(cache, agent.program) for agent in PROGRAMS}
 
 
 @pytest.fixture

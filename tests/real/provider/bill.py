@@ -10,12 +10,15 @@ PRICES = {
     "claude-opus-5-5": ("4", "0.2", "20"),
     "claude-sonnet-5-6": ("2", "0.1", "10"),
     "claude-sonnet-4-6": ("3", "0.3", "15"),
+    "claude-haiku-5-5": ("0.1", "0.01", "0.5"),
     "claude-haiku-4-5": ("1", "0.1", "5"),
     "gpt-6.3-astra": ("8", "0.4", "40"),
     "gpt-5.5": ("5", "0.5", "30"),
+    "gpt-5.4-nano": ("0.2", "0.02", "1.25"),
     "gpt-5": ("1.25", "0.125", "10"),
     "gemini-3.1-pro-preview-customtools": ("2", "0.2", "12"),
     "gemini-3.5-flash-lite": ("0.3", "0.03", "2.5"),
+    "gemini-nano-banana-2.1": ("0.5", "0.05", "3"),  # Made up. opencode asks it for titles, at OpenRouter.
 }
 # Some of these models charge more for a longer prompt, and the table does not say how much.
 LONGEST_PROMPT = 200_000
