@@ -4,7 +4,7 @@ AGENT_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/spend-watchdog/agents
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-real lint lock
+.PHONY: demo test test-real test-uvx lint lock
 
 demo: .venv/.product
 	@$(BIN)/spend-watchdog demo
@@ -12,12 +12,15 @@ demo: .venv/.product
 # The tests start the program hundreds of times, so it is compiled first.
 test: .venv/.tools
 	@$(BIN)/python -m compileall -q watchdog
-	$(BIN)/python -m pytest -n 3 --ignore tests/real $(ARGS)
+	$(BIN)/python -m pytest -n 3 --ignore tests/real --ignore tests/test_uvx.py $(ARGS)
 
 # Real agents, in private namespaces: see docs/agents.md. The first run installs them, which has its own time limit.
 test-real: .venv/.tools
 	@$(BIN)/python -m compileall -q watchdog
 	AGENT_CACHE="$(AGENT_CACHE)" $(BIN)/python -m pytest tests/real -ra --timeout 300 -o timeout_func_only=true $(ARGS)
+
+test-uvx: .venv/.tools
+	$(BIN)/python -m pytest tests/test_uvx.py $(ARGS)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .
