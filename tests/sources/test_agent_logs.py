@@ -17,7 +17,6 @@ from spend_watchdog.config.load import load
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Poll
 from spend_watchdog.sources.base import log_files
-from spend_watchdog.sources.base.inotify import Inotify
 from tests.support.agent_logs import PROMPT, Rollout, append, reply, total, watch
 from tests.support.host import eventually
 
@@ -64,7 +63,7 @@ def test_new_lines_files_and_folders_are_seen_at_the_next_poll(agent, world):
 
 
 def test_with_no_help_from_the_kernel_busy_logs_are_seen_at_once_and_others_in_a_round(agent, world, monkeypatch):
-    monkeypatch.setattr(Inotify, "watch", lambda self, folder: None)
+    monkeypatch.setattr(log_files.LogTree, "_watch", lambda self, folder: None)
     monkeypatch.setattr(log_files, "_RECENT", 2)
     for log in range(20):
         os.utime(agent.spend(log), (world.now + log, world.now + log))

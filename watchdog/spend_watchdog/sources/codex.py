@@ -1,77 +1,183 @@
-"""`type: codex`: the rollouts that Codex keeps, each step counted once however often it is logged."""
+"""`type: codex`: the rollouts that Codex keeps, each step counted once however often it is logged.
+
+A fork or a sub-agent may begin by replaying its parent's steps, under new times and with no mark at the end:
+
+    parent   10:00:05 total 100    10:00:20 total 250                  10:06:00 total 400
+    fork     10:05:00 total 100    10:05:00 total 250    10:05:09 total 400
+
+The fork, made at 10:05:00, is charged only for its third step. Its parent took the first two before then. The parent
+reached 400 too, but after the fork, so that is no copy. A replay is always a prefix, so all later steps are its own.
+If the parent's log is gone, the replay is taken to be the opening burst: a model needs seconds to answer.
+"""
 
 import os
+import re
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
-from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.clients.usage import openai
-from spend_watchdog.clients.usage.fields import tier
-from spend_watchdog.clients.usage.report import Report
-from spend_watchdog.config.settings import Config
-from spend_watchdog.core.ports import Poll, Source
-from spend_watchdog.sources.base.log_source import AgentLogs, AgentSettings, Call, State, text_at, time_of
-from spend_watchdog.sources.codex_replays import Replays
-from spend_watchdog.sources.codex_steps import MARKER, Step, Tokens, step_in
+from spend_watchdog.clients.usage.fields import as_object, counts_in, tier
+from spend_watchdog.sources.base.log_files import Stamp
+from spend_watchdog.sources.base.log_format import ANY_USAGE, Call, LogFormat, Record, State, text_at, time_of
+from spend_watchdog.sources.base.log_reader import lines_in, parse
+from spend_watchdog.sources.base.log_source import AgentSettings
 
 _UNNAMED = "unnamed"
+_BURST_GAP = 1  # Seconds between the steps of a burst, at most.
+_LONGEST_BURST = 30
+_USUAL_NAME = re.compile(r"-[0-9a-f-]{36}\.jsonl$")  # Codex ends a log's name with the id of its session.
+_UNITS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
+_FIELDS = ("input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens")
+
+Tokens = list[int]  # By `_UNITS`, just as they are logged. Stored charge ids are made of them.
 
 
-class CodexSettings(AgentSettings):
-    vendors = frozenset({"openai", "openrouter"})
+class Step(NamedTuple):
+    """One call, logged as a `token_count` event, as a `token_usage_record` in newer versions, or as both."""
 
-    def usual_homes(self) -> list[Path]:
-        return [Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser()]
+    key: str  # The same in a replay.
+    time: float
+    reply: Record  # Holds its `usage`, as a reply of the API does.
+    used: Tokens | None
+    total: Tokens | None = None  # The session's so far.
+    is_record: bool = False
 
-    def build(self, config: Config) -> Source:
-        return Codex(self, Pricer(config))
 
-
-class Codex(AgentLogs):
-    agent = "Codex"
+class Codex(LogFormat):
+    agent, program, variable = "Codex", "codex", "CODEX_HOME"
+    usual_homes = (".codex",)
+    home_files = ("config.toml", "auth.json", "history.jsonl", "version.json")
     folders = ("sessions", "archived_sessions")
-    keepsakes = ("config.toml", "auth.json", "history.jsonl", "version.json")
-    markers = (MARKER, b'"turn_context"', b'"session_meta"', b'"thread_settings_applied"')
+    markers = (ANY_USAGE, b'"token_', b'"turn_context"', b'"session_meta"', b'"thread_settings_applied"')
     understood = frozenset({"token_usage_record", "latest_token_usage_record", "total_token_usage", "last_token_usage"})
 
-    def __init__(self, settings: AgentSettings, pricer: Pricer) -> None:
-        super().__init__(settings, pricer)
-        self._replays = Replays(self.tree)
-
-    def calls(self, record: dict[str, Any], state: State, poll: Poll) -> list[Call]:
-        if (step := step_in(record)) is None:
+    def calls(self, record: Record, state: State) -> list[Call]:
+        if (step := _step_in(record)) is None:
             _note_context(record, state)
             return []
         used = _advance(step, state)
-        if used is None or self._replays.is_copy(step, state, poll) or _is_twin(step, used, state):
+        if used is None or ("parent" in state and self._is_replayed(step, state)) or _is_twin(step, used, state):
             return []
-        id = step.mark
+        id = step.key
         if not step.is_record:
             # Siblings can reach equal totals honestly, so a step is known by its session too.
             session = state["session"] = state.get("session") or str(step.time)
             id = f"{state.get('shared with') or session} {state.get('restarts', 0)} {id}"
-        report = step.report or _report_of(used)
+        report = openai.read(step.reply if step.used else {"usage": dict(zip(_FIELDS, used, strict=True))})
         own, *others = report.parts
         model = text_at(record, "payload", "model") or state.get("model")
         own = own._replace(model=model, variant=own.variant or tier(state.get("tier") or "default"))
         return [Call(id, step.time, state.get("project"), (own, *others), report.stated, notices=report.notices)]
 
+    def _is_replayed(self, step: Step, state: State) -> bool:
+        """At a fork's first step of its own, `parent` leaves the state, and this is not asked again."""
+        forked: float = state.setdefault("opened", step.time)
+        last: float = state.get("copied at", forked)
+        in_burst = step.time < min(last + _BURST_GAP, forked + _LONGEST_BURST)
+        parents = self._steps_of(state["parent"])
+        if parents is None or step.key not in parents:
+            replayed = parents is None and in_burst
+        elif in_burst or step.is_record or parents[step.key] == step.time:
+            replayed = True
+        else:
+            replayed = parents[step.key] <= forked and ("copied" in state or self._opens_replay(step, parents, state))
+        if replayed:
+            state["copied at"], state["copied"] = max(last, step.time), state.get("copied", 0) + 1
+            return True
+        if parents is None and state.get("copied", 0) < 2:
+            # A slow replay cannot be ruled out. Under the parent's name, its forks at least share one copy.
+            state["shared with"] = state["parent"]
+        elif parents is None and step.time < forked + _LONGEST_BURST:
+            state["copied at"] = step.time  # The replay may only have stalled. If so, the burst goes on.
+            return False
+        del state["parent"]
+        return False
 
-def _report_of(used: Tokens) -> Report:
-    """For a step that is known only by the growth of the session's total."""
-    names = ("input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens")
-    return openai.read({"usage": dict(zip(names, used, strict=True))})
+    def _opens_replay(self, step: Step, parents: dict[str, float], state: State) -> bool:
+        """A sub-agent with no replay can take the same first step as its parent, but then the others do not follow."""
+        earlier = [key for key, time in parents.items() if time <= state["opened"]]
+        own = self._steps_of(state["session"])
+        if own is None or earlier[-1] in own:
+            return True
+        return any(key != step.key and abs(own.get(key, 0) - step.time) < _BURST_GAP for key in earlier)
+
+    def _steps_of(self, session: str) -> dict[str, float] | None:
+        """Its log is read however old it is. None if that is gone, compressed or unreadable."""
+        if session not in self._found:
+            self._found[session] = self._log_of(session)
+        with suppress(OSError):
+            if path := self._found[session]:
+                return _steps_in(path, Stamp.of(os.stat(path)))
+        return None
+
+    @cached_property
+    def _found(self) -> dict[str, str | None]:
+        return {}
+
+    def _log_of(self, session: str) -> str | None:
+        if named := [path for path in self.logs if path.endswith(f"-{session}.jsonl")]:
+            return max(named, key=lambda path: self.logs[path].size)
+        for path, stamp in self.logs.items():
+            if stamp.written >= self.since and not _USUAL_NAME.search(path):
+                with suppress(OSError, ValueError), open(path, "rb") as file:
+                    if text_at(parse(file.readline(1024 * 1024)), "payload", "id") == session:
+                        return path
+        return None
 
 
-def _note_context(record: dict[str, Any], state: State) -> None:
+class CodexSettings(AgentSettings):
+    format = Codex
+    vendors = frozenset({"openai", "openrouter"})
+
+
+@lru_cache(maxsize=8)
+def _steps_in(path: str, stamp: Stamp) -> dict[str, float]:
+    """When each step was first logged, by its key and in order. `stamp` makes the cache miss if the log has changed."""
+    steps: dict[str, float] = {}
+    for line in lines_in(path, [b'"token_']):
+        with suppress(ValueError):
+            if step := _step_in(parse(line.text)):
+                steps.setdefault(step.key, step.time)
+    return steps
+
+
+def _step_in(record: Record) -> Step | None:
+    payload = as_object(record.get("payload"))
+    if record.get("type") == "token_usage_record":
+        if (used := _tokens(payload.get("usage"))) is None:
+            raise ValueError("no usage")
+        time = time_of(record)
+        return Step(text_at(payload, "response_id") or f"{time} {used}", time, payload, used, is_record=True)
+    if payload.get("type") == "token_count" and isinstance(info := payload.get("info"), dict):
+        last = info.get("last_token_usage")
+        total, used = _tokens(info.get("total_token_usage")), _tokens(last)
+        if total or used:
+            time = time_of(record)
+            return Step(str(total or (time, used)), time, {"usage": last}, used, total)
+    return None
+
+
+def _tokens(value: object) -> Tokens | None:
+    if value is None:
+        return None
+    if as_object(value).get("input_tokens") is None:
+        raise ValueError("no input count")
+    found = counts_in(value, openai.USAGE, "usage", [])
+    return [found.get(unit, 0) for unit in _UNITS]
+
+
+def _note_context(record: Record, state: State) -> None:
     payload = record.get("payload")
     if record.get("type") == "session_meta":
         session = text_at(payload, "id")
         if "session" not in state:
             state.update(session=session or text_at(record, "timestamp") or "", project=text_at(payload, "cwd"))
-            if parent := text_at(payload, "forked_from_id") or _spawner(payload):
-                state["parent"] = parent
+            match payload:
+                case {"forked_from_id": str(parent)} if parent:
+                    state["parent"] = parent[:200]
+                case {"source": {"subagent": {"thread_spawn": spawn}}}:
+                    state["parent"] = text_at(spawn, "parent_thread_id") or _UNNAMED
             with suppress(ValueError):
                 state["opened"] = time_of(record)
         elif (
@@ -89,18 +195,11 @@ def _note_context(record: dict[str, Any], state: State) -> None:
     state["project"] = state.get("project") or text_at(payload, "cwd")
 
 
-def _spawner(meta: object) -> str | None:
-    match meta:
-        case {"source": {"subagent": {"thread_spawn": spawn}}}:
-            return text_at(spawn, "parent_thread_id") or _UNNAMED
-    return None
-
-
 def _advance(step: Step, state: State) -> Tokens | None:
     """What a step used, or None if it only says again what the last one said."""
     if step.total is None:
-        repeated = step.mark == state.get("record")
-        state["record"] = step.mark
+        repeated = step.key == state.get("record")
+        state["record"] = step.key
         return None if repeated else step.used
     before, then = state.get("total"), state.get("time", 0)
     fell = before and step.total[0] < before[0]

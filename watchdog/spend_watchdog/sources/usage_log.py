@@ -20,12 +20,9 @@ from spend_watchdog.core.ports import Notice, Poll, Reading, Source
 from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import MINUTE, duration, micros
 from spend_watchdog.core.usage import Usage
-from spend_watchdog.sources.base.clocks import LogClock, clock_of
-from spend_watchdog.sources.base.globbing import expand
-from spend_watchdog.sources.base.junk import Junk
-from spend_watchdog.sources.base.key_labels import key_label
-from spend_watchdog.sources.base.log_reader import MOST_TOKENS, Follower, Line
-from spend_watchdog.sources.base.log_rotation import digest
+from spend_watchdog.sources.base.log_files import expand
+from spend_watchdog.sources.base.log_reader import MOST_TOKENS, BadLines, Line, LogClock, clock_of, digest
+from spend_watchdog.sources.base.log_rotation import Place, RotatedLogs
 
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 _OPENAI_NAMES = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}
@@ -40,6 +37,12 @@ _LARGEST = {"usd": 10**9, "time": 10**14}
 _YEAR_2001 = 10**9
 _MILLISECONDS = 10**11  # No time in seconds is this large, and no time in milliseconds this small.
 _BAD_LINES_NAMED = 5
+_HEADER = re.compile(r"(?:(?:authorization|[\w-]*api-key): *)?(?:(?:bearer|basic) +)?", re.IGNORECASE)
+# Those with a long random part only, so that a name such as `xai-research-team` stays readable.
+_SECRET = re.compile(
+    r"(sk-|AIza|ABSK|eyJ|ya29\.)\S{20,}"
+    r"|(gsk_|xai-|sk_|csk-|hf_|r8_|fw_|pplx-|nvapi-|tgp_|gh[pousr]_|github_pat_|bedrock-api-key-)\S*[^\W_]{20}\S*"
+)
 
 _Remark = Callable[[str, str], None]  # Warns about a line, given the key and the text.
 
@@ -74,36 +77,36 @@ class UsageLog(Source):
     def read(self, poll: Poll) -> Reading:
         reading = Reading()
         clocks: dict[str, LogClock] = {}
-        junk = Junk(poll, reading)
+        bad_lines = BadLines(poll)
         matches = {pattern: _matches(pattern) for pattern in self._patterns}
-        for line in Follower(poll, reading).lines(path for paths in matches.values() for path in paths):
-            if (path := line.place.path) not in clocks:
+        for place, line in RotatedLogs(poll, reading).lines(path for paths in matches.values() for path in paths):
+            if (path := place.path) not in clocks:
                 backlog = poll.continued or not line.offset
                 clocks[path] = clock_of(path, lambda record: _time(record.get("time"))[0], poll.now, backlog=backlog)
             try:
-                if line.text is None:
+                if line.too_long:
                     raise BadLine("longer than 16 MB")
                 if text := line.text.strip(b"\0").strip():
-                    reading.charges.append(self._charge(line, text, clocks[path], poll, reading))
-                    junk.good()
+                    reading.charges.append(self._charge(place, line._replace(text=text), clocks[path], poll, reading))
+                    bad_lines.reset()
                     if line.finished:
-                        line.place.anchor = digest(text)
+                        place.anchor = digest(text)
             except BadLine as bad:
                 if line.finished or isinstance(bad, RunTogether):
-                    junk.bad(_count_bad(line, str(bad)))
-        junk.close()
+                    bad_lines.add(_count_bad(place, str(bad)))
+        bad_lines.report(reading)
         if missing := [pattern for pattern, paths in matches.items() if not paths]:
             reading.error = _why_missing(missing[0])
             if len(missing) == len(matches) and not reading.charges:
                 raise Failure(reading.error)
         return reading
 
-    def _charge(self, line: Line, text: bytes, clock: LogClock, poll: Poll, reading: Reading) -> Charge:
+    def _charge(self, place: Place, line: Line, clock: LogClock, poll: Poll, reading: Reading) -> Charge:
         def remark(key: str, what: str) -> None:
             if all(notice.key != key for notice in reading.notices):
-                reading.notices.append(Notice(key, f"{line.place.path}:{line.number}: {what}"))
+                reading.notices.append(Notice(key, f"{place.path}:{place.line + 1}: {what}"))
 
-        record = _record(text)
+        record = _record(line.text)
         when = _dated(record, clock, remark)
         counts = _counts(record, remark)
         usage = Usage(_label(record, "model"), counts or {})
@@ -117,9 +120,9 @@ class UsageLog(Source):
         reading.notices += [guess for guess in cost.guesses if guess not in reading.notices]
         call, key = _label(record, "id"), _label(record, "key")
         identity = (
-            f"id {call}".encode(errors="replace") if call else f"{line.place.family} {line.offset} ".encode() + text
+            f"id {call}".encode(errors="replace") if call else f"{place.family} {line.offset} ".encode() + line.text
         )
-        tags = labels(key=key and key_label(key, poll, reading), project=_label(record, "project"), model=usage.model)
+        tags = labels(key=key and _key_label(key, poll, reading), project=_label(record, "project"), model=usage.model)
         return Charge(digest(identity), when, when, cost.usd, usage.tokens, 1, tags, bool(cost.guesses), cost.usage)
 
 
@@ -160,6 +163,20 @@ def _remark_on_uncounted(record: dict[str, Any], remark: _Remark) -> None:
                 remark(name, f"{name} is not counted. Call it {ours}, and include it in input_tokens")
 
 
+def _key_label(key: str, poll: Poll, reading: Reading) -> str:
+    """Labels are stored and shown, so a secret logged in place of an id is masked, and no two alike: `sk-...Z9x1`."""
+    bare = _HEADER.sub("", key, count=1)
+    if secret := _SECRET.fullmatch(bare):
+        mask = f"{secret[1] or secret[2]}...{bare[-4:]}"
+    elif bare != key and len(bare) >= 12 and " " not in bare:
+        mask = f"...{bare[-4:]}"
+    else:
+        return key
+    fingerprint = digest(bare.encode(errors="replace"))[:8]
+    owner = poll.memo.get(f"mask {mask}") or reading.memo.setdefault(f"mask {mask}", fingerprint)
+    return mask if owner == fingerprint else f"{mask}-{fingerprint}"
+
+
 def _matches(pattern: str) -> list[str]:
     paths = [pattern] if os.path.isfile(pattern) else expand(pattern)
     return paths if any(map(os.path.isfile, paths)) else []
@@ -177,14 +194,14 @@ def _why_missing(pattern: str) -> str:
     return f"no file matches {pattern}. If the agent has yet to write it, create it empty"
 
 
-def _count_bad(line: Line, why: str) -> Notice:
-    extra = line.place.extra
+def _count_bad(place: Place, why: str) -> Notice:
+    extra = place.extra
     extra["bad"] = extra.get("bad", 0) + 1
-    named = [*extra.get("bad_lines", []), f"{line.number}: {why}"]
+    named = [*extra.get("bad_lines", []), f"{place.line + 1}: {why}"]
     # The first says when it began, and the latest whether it goes on.
     extra["bad_lines"] = named[:1] + named[1:][-(_BAD_LINES_NAMED - 1) :]
-    places = "; ".join(f"{line.place.path}:{place}" for place in extra["bad_lines"])
-    return Notice(f"bad lines {line.place.path}", f"skipped {counted(extra['bad'], 'bad line')}: {places}")
+    places = "; ".join(f"{place.path}:{named}" for named in extra["bad_lines"])
+    return Notice(f"bad lines {place.path}", f"skipped {counted(extra['bad'], 'bad line')}: {places}")
 
 
 def _record(text: bytes) -> dict[str, Any]:

@@ -1,14 +1,18 @@
-"""Knows the logs under some folders, and notices changes without looking at every file every second."""
+"""Finds logs, and notices changes without looking at every file every second."""
 
+import glob
 import heapq
 import math
 import os
 import stat
+import sys
 import time
-from functools import cached_property
+from contextlib import suppress
+from pathlib import PurePath
 from typing import NamedTuple
 
-from spend_watchdog.sources.base.inotify import Inotify
+if sys.platform == "linux":
+    from inotify_simple import INotify, flags  # type: ignore[import-untyped]
 
 ROUND = 60  # Seconds in which every file is looked at, whatever the kernel says.
 _RECENT = 50  # So many of the files last written, and of the folders, are looked at in every poll.
@@ -21,32 +25,39 @@ class Stamp(NamedTuple):
     written: float
     touched: float  # Also moves when its permissions change.
 
+    @classmethod
+    def of(cls, info: os.stat_result) -> "Stamp":
+        return cls(f"{info.st_dev}:{info.st_ino}", info.st_size, info.st_mtime, info.st_ctime)
+
 
 class LogTree:
-    """A picture of the disk, and no record of progress: it can be dropped at any time."""
+    """The logs under some folders. inotify misses network mounts and has limits, so all are also looked at in turn."""
 
     def __init__(self, roots: list[str], endings: tuple[str, ...]) -> None:
-        self.endings = endings  # Of the names of logs.
         self.logs: dict[str, Stamp] = {}
         self.unreadable: dict[str, OSError] = {}
-        self._roots = roots
+        self._roots, self._endings = roots, endings
         self._folders: dict[str, Stamp] = {}
-        self._unsettled: set[str] = set()
+        self._just_changed: set[str] = set()
         self._by_inode: dict[str, str] = {}
         self._recent: set[str] = set()
         self._round: list[str] = []
         self._refreshed = 0.0
+        self._inotify: INotify | None = None
+        self._watched: dict[int, str] = {}
 
     def refresh(self, now: float) -> set[str]:
         """The logs that have appeared, changed or gone."""
-        told = self._kernel.changes()
-        everything = len(self.logs) + len(self._folders)
-        share = everything if told is None else math.ceil(everything * min(1, abs(now - self._refreshed) / ROUND))
+        events = self._inotify.read(timeout=0) if self._inotify else []
+        told = {os.path.join(self._watched[e.wd], e.name).rstrip(os.sep) for e in events if e.wd in self._watched}
+        overflowed = any(event.mask & flags.Q_OVERFLOW for event in events)
+        elapsed = ROUND if overflowed else min(ROUND, abs(now - self._refreshed))
+        share = math.ceil((len(self.logs) + len(self._folders)) * elapsed / ROUND)
         self._refreshed = now
         if share > len(self._round):
             self._round = [*{*self._folders, *self.logs}.difference(self._round), *self._round]
             self._recent = {*_latest(self.logs), *_latest(self._folders)}
-        due = {*self._roots, *self._recent, *self._unsettled, *self.unreadable, *(told or ())}
+        due = {*self._roots, *self._recent, *self._just_changed, *self.unreadable, *told}
         due.update(self._round.pop() for _ in range(min(share, len(self._round))))
         changed: set[str] = set()
         waiting = list(due)
@@ -56,22 +67,25 @@ class LogTree:
         return changed
 
     def close(self) -> None:
-        if "_kernel" in vars(self):
-            self._kernel.close()
+        if self._inotify:
+            self._inotify.close()
 
-    @cached_property
-    def _kernel(self) -> Inotify:
-        return Inotify()
+    def _watch(self, folder: str) -> None:
+        if sys.platform == "linux":
+            with suppress(OSError):
+                self._inotify = self._inotify or INotify()
+                mask = flags.MODIFY | flags.ATTRIB | flags.MOVED_FROM | flags.MOVED_TO | flags.CREATE | flags.DELETE
+                self._watched[self._inotify.add_watch(folder, mask)] = folder
 
     def _look(self, path: str, changed: set[str]) -> list[str]:
         """Bring one path up to date, and give any new ones inside it."""
         self.unreadable.pop(path, None)
         try:
             info = os.stat(path)
-            stamp = stamp_of(info)
+            stamp = Stamp.of(info)
             if stat.S_ISDIR(info.st_mode):
                 return self._list(path, stamp)
-            if stat.S_ISREG(info.st_mode) and path.endswith(self.endings):
+            if stat.S_ISREG(info.st_mode) and path.endswith(self._endings):
                 if self.logs.get(path) != stamp:
                     self.logs[path] = stamp
                     changed.add(path)
@@ -80,7 +94,7 @@ class LogTree:
             pass
         except OSError as error:
             self.unreadable[path] = error
-        self._unsettled.discard(path)
+        self._just_changed.discard(path)
         if folder := self._folders.pop(path, None):
             self._by_inode.pop(folder.inode, None)
         if self.logs.pop(path, None):
@@ -88,22 +102,38 @@ class LogTree:
         return []
 
     def _list(self, path: str, stamp: Stamp) -> list[str]:
-        if self._folders.get(path) == stamp and path not in self._unsettled:
+        if self._folders.get(path) == stamp and path not in self._just_changed:
             return []
         twin = self._by_inode.get(stamp.inode, path)
         if twin != path and os.path.exists(twin) and os.path.samefile(twin, path):
             return []  # A link to a folder that is known already, perhaps one above it.
-        self._kernel.watch(path)  # Before listing, so that nothing can fall between the two.
+        self._watch(path)  # Before listing, so that nothing can fall between the two.
         with os.scandir(path) as entries:
-            inside = [entry.path for entry in entries if entry.name.endswith(self.endings) or entry.is_dir()]
+            inside = [entry.path for entry in entries if entry.name.endswith(self._endings) or entry.is_dir()]
         self._folders[path], self._by_inode[stamp.inode] = stamp, path
-        (self._unsettled.add if abs(time.time() - stamp.written) < _CLOCK_GRAIN else self._unsettled.discard)(path)
+        if abs(time.time() - stamp.written) < _CLOCK_GRAIN:
+            self._just_changed.add(path)
+        else:
+            self._just_changed.discard(path)
         return [path for path in inside if path not in self.logs and path not in self._folders]
-
-
-def stamp_of(info: os.stat_result) -> Stamp:
-    return Stamp(f"{info.st_dev}:{info.st_ino}", info.st_size, info.st_mtime, info.st_ctime)
 
 
 def _latest(stamps: dict[str, Stamp]) -> list[str]:
     return heapq.nlargest(_RECENT, stamps, key=lambda path: stamps[path].written)
+
+
+def expand(pattern: str) -> list[str]:
+    """As `glob` does, but `**` enters each folder once. The standard library's follows a loop of links for hours."""
+    parts = PurePath(pattern).parts
+    if "**" not in parts:
+        return glob.glob(pattern)
+    at, paths, seen = parts.index("**"), [], set()
+    for root in glob.glob(os.path.join(*parts[:at], "")):
+        for folder, inside, _ in os.walk(root, followlinks=True):
+            if (real := os.path.realpath(folder)) in seen:
+                inside.clear()
+                continue
+            seen.add(real)
+            inside[:] = sorted(name for name in inside if not name.startswith("."))
+            paths += expand(os.path.join(glob.escape(folder), *(parts[at + 1 :] or ["*"])))
+    return paths

@@ -1,6 +1,6 @@
-"""Which log is this? Tells a file that is new from one that was renamed, copied, trimmed or edited.
+"""Follows a `usage-log` through rotation, truncation, copies and edits. A file is known by its inode.
 
-A line's identity is its family, its offset and its text. So there are three ways to count it once:
+A line with no id is known by its family, its offset and its text. So there are three ways to count it once:
 
     the same file, grown             go on from the offset, if the bytes before it are what they were
     trimmed or edited under one name go on after the last line that was read, wherever that now is
@@ -9,35 +9,40 @@ A line's identity is its family, its offset and its text. So there are three way
 
 import os
 import re
+import stat
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
-from hashlib import blake2b
+from functools import cache, cached_property
 from typing import Any, BinaryIO
 
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Poll, Reading
+from spend_watchdog.core.units import DAY
+from spend_watchdog.sources.base.log_reader import Bookmark, Line, digest
 
-FILE = "file "
-_FORMER, _WAITING = "former ", "waiting"
+_FILE, _FORMER, _WAITING = "file ", "former ", "waiting"  # In the memo.
 _MOST_FORMER = 200
 _COPY_WAIT = 2  # Seconds, for the original of what may be a copy to be truncated.
-_CHUNK = 1024 * 1024
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".lz4")
+_BYTES_PER_READING = 8 * 1024 * 1024
+_LINES_PER_READING = 5000
+
+_Files = dict[str, tuple[str, os.stat_result]]  # By the memo's key: the path, and its status.
 
 
 @dataclass
-class Place:
+class Place(Bookmark):
     """How far one file has been read. It holds hashes, never the file's text."""
 
     path: str
     origin: str  # The path at which it was first seen.
     family: str  # Shared with its copies.
-    head: str  # Of the first line.
-    offset: int = 0
-    line: int = 0
-    tail: str = ""  # Of the bytes just before the offset.
-    anchor: str = ""  # Of the last line that was read well.
+    head: str  # A hash of the first line.
+    line: int = 0  # How many have been read.
+    anchor: str = ""  # A hash of the last line that was read well.
     stamp: list[int] = field(default_factory=list)  # Size and modification time when last read to its end.
-    skipping: bool = False  # The offset is inside a line that is too long.
     start: int = 0  # The lines before this offset were counted in another family, before a trim or an edit.
     extra: dict[str, Any] = field(default_factory=dict)  # For the parser.
 
@@ -46,50 +51,123 @@ class Place:
         """A copy to work on: the memo itself changes only when a reading is filed."""
         return replace(cls(**known), path=path, extra=dict(known["extra"]))
 
-    def continues_in(self, file: BinaryIO) -> bool:
-        if not self.offset:
-            self.head = head_of(file)  # The first line may have been torn when it was last seen.
-        return tail_before(file, self.offset) == self.tail
 
-
-class Lineage:
-    """The files that the memo knows, present and former, during one poll."""
+class RotatedLogs:
+    """One poll's worth of following. It notes its progress in the reading's memo."""
 
     def __init__(self, poll: Poll, reading: Reading) -> None:
-        self._poll = poll
-        self._reading = reading
+        self._poll, self._reading = poll, reading
+        self._files_in = cache(_files_in)
         self._waiting: dict[str, float] = {}
-        self.unlisted: set[str] = set()  # Known files that the config no longer names. None can be a new one's twin.
+        self._unlisted: set[str] = set()  # Known files that the config no longer names.
+        self._bytes = self._lines = 0
 
-    def keep(self, key: str, place: Place) -> None:
-        known = self._reading.memo[key] = asdict(place)
+    def lines(self, paths: Iterable[str]) -> Iterator[tuple[Place, Line]]:
+        memo, listed = self._poll.memo, _regular_files(paths)
+        files, errors = listed | self._departed(listed), []
+        # Known files first, and short names before long, so that an original comes before its copy.
+        for key, (path, info) in sorted(files.items(), key=lambda f: (f[0] not in memo, len(f[1][0]), f[1][0])):
+            known = memo.get(key)
+            is_unchanged = known and known["path"] == path and known["stamp"] == [info.st_size, info.st_mtime_ns]
+            if is_unchanged or (not known and info.st_mtime < self._poll.since) or self._is_full():
+                continue
+            try:
+                with suppress(FileNotFoundError):
+                    yield from self._follow(key, path)
+            except OSError as error:
+                errors.append(f"cannot read {path}: {error.strerror}")
+        self._reading.memo[_WAITING] = self._waiting or None
+        self._forget_oldest()
+        if errors:
+            self._reading.error = errors[0] + (f", and {len(errors) - 1} more" if errors[1:] else "")
+            if len(errors) == len(files):
+                raise Failure(self._reading.error)
+
+    def _is_full(self) -> bool:
+        self._reading.more = self._bytes >= _BYTES_PER_READING or self._lines >= _LINES_PER_READING
+        return self._reading.more
+
+    def _departed(self, listed: _Files) -> _Files:
+        """Known files that were rotated out of the listing. Their writer may not have noticed yet."""
+        found = {}
+        for key, known in self._poll.memo.items():
+            if not key.startswith(_FILE):
+                continue
+            path = known["path"]
+            if (file := listed.get(key)) is None:
+                file = _regular_files([path]).get(key) or self._files_in(os.path.dirname(path)).get(key)
+                if not file or (file[0] == path and file[1].st_mtime <= self._poll.now - DAY):
+                    self._retire(key, known)
+                    continue
+                found[key] = file
+                if file[0] == path:
+                    self._unlisted.add(key)
+            if path != file[0] and known["head"] != known["anchor"]:
+                self._retire(None, known)  # An editor, too, renames the old file and writes a new one in its place.
+        return found
+
+    def _follow(self, key: str, path: str) -> Iterator[tuple[Place, Line]]:
+        with open(path, "rb") as file:
+            info = os.fstat(file.fileno())
+            if _key(info) != key:
+                return  # Rotated this very moment. The next poll sorts it out.
+            place = None
+            if known := self._poll.memo.get(key):
+                place = Place.restored(known, path)
+                if not place.fits(file):
+                    self._retire(key, known)
+                    yield from self._rest_from_copy(place)
+                    place = None
+            if place := place or self._first_place(key, file, path):
+                yield from self._read(key, file, place, [info.st_size, info.st_mtime_ns])
+
+    def _rest_from_copy(self, place: Place) -> Iterator[tuple[Place, Line]]:
+        """Copy-and-truncate leaves the lines written since the last poll in the copy alone: the longest one."""
+        beside = self._files_in(os.path.dirname(place.path))
+        for key, (path, _) in sorted(beside.items(), key=lambda file: -file[1][1].st_size):
+            if path != place.path and key not in self._poll.memo and _is_named_after(path, place.origin):
+                with suppress(OSError), open(path, "rb") as file:
+                    if _head_of(file) == place.head and place.fits(file):
+                        yield from self._read(key, file, replace(place, path=path), [])
+                        return
+
+    def _read(self, key: str, file: BinaryIO, place: Place, stamp: list[int]) -> Iterator[tuple[Place, Line]]:
+        if not place.offset:
+            place.head = _head_of(file)  # The first line may have been torn when it was last seen.
+        before = place.offset - self._bytes
+        for lines in place.read_on(file):
+            for line in lines:
+                yield place, line
+                place.line += line.finished
+            self._bytes, self._lines = place.offset - before, self._lines + len(lines)
+            if self._is_full():
+                stamp = []
+                break
+        known = self._reading.memo[key] = asdict(replace(place, stamp=stamp))
         if key not in self._poll.memo:
             self._by_head[place.head][key] = known
 
-    def retire(self, key: str | None, known: dict[str, Any]) -> None:
-        """What `known` describes is no longer at its path. `key` is its file's, if that has ended too."""
-        if key:
-            self._reading.memo[key] = None
-        former = _FORMER + digest(os.fsencode(known["path"]))
-        self._reading.memo[former] = self._by_head[known["head"]][former] = known
-
-    def first_sight(self, key: str, file: BinaryIO, path: str) -> Place | None:
+    def _first_place(self, key: str, file: BinaryIO, path: str) -> Place | None:
         """Where to start in a file with no known past. None if it is too early to say."""
-        if not (head := head_of(file)):
+        if not (head := _head_of(file)):
             return None
         place = Place(path, path, digest(os.fsencode(f"{path} {self._poll.now}")), head)
         former_key = _FORMER + digest(os.fsencode(path))
         if known := self._reading.memo.get(former_key, self._poll.memo.get(former_key)):
             former = Place.restored(known, path)
-            if former.head == head and former.continues_in(file):
+            if former.head == head and former.fits(file):
                 return former
             # A file of one repeated line cannot be told from a new one that starts the same way.
             if former.head != former.anchor and not _skip_to(file, former.anchor, place) and former.head == head:
                 place.family = former.family
         alike = {name: other for name, other in self._by_head[head].items() if other["origin"] != path}
         for name, other in alike.items():
-            if name.startswith(_FORMER) or name in self.unlisted or is_named_after(path, other["origin"]):
-                return _place_in_copy(file, place, Place.restored(other, path))
+            if name.startswith(_FORMER) or name in self._unlisted or _is_named_after(path, other["origin"]):
+                if (original := Place.restored(other, path)).fits(file):
+                    return replace(original, origin=path, extra={})
+                # The original has grown since. Its lines have the same ids here, except those that it inherited.
+                place.move(file, min(original.start, os.fstat(file.fileno()).st_size))
+                return replace(place, family=original.family, start=place.offset)
         if alike.keys() & self._poll.memo.keys():
             # Workers can write identical files, so content alone proves no copy. Truncating the original does.
             since = self._poll.memo.get(_WAITING, {}).get(key, self._poll.now)
@@ -98,58 +176,62 @@ class Lineage:
                 return None
         return place
 
-    def close(self) -> None:
-        """Note who is still waiting, and forget the oldest of the former files."""
+    def _retire(self, key: str | None, known: dict[str, Any]) -> None:
+        """What `known` describes is no longer at its path. `key` is its file's, if that has ended too."""
+        if key:
+            self._reading.memo[key] = None
+        former = _FORMER + digest(os.fsencode(known["path"]))
+        self._reading.memo[former] = self._by_head[known["head"]][former] = known
+
+    def _forget_oldest(self) -> None:
         memo = self._reading.memo
-        memo[_WAITING] = self._waiting or None
-        if any(key.startswith(_FORMER) for key in memo):
-            former = {key: known for key, known in {**self._poll.memo, **memo}.items() if key.startswith(_FORMER)}
-            memo.update(dict.fromkeys(sorted(former, key=lambda key: former[key]["stamp"][1:])[:-_MOST_FORMER]))
+        former = {key: known for key, known in {**self._poll.memo, **memo}.items() if key.startswith(_FORMER)}
+        memo.update(dict.fromkeys(sorted(former, key=lambda key: former[key]["stamp"][1:])[:-_MOST_FORMER]))
 
     @cached_property
     def _by_head(self) -> defaultdict[str, dict[str, dict[str, Any]]]:
         index: defaultdict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
         for key, known in self._poll.memo.items():
-            if key.startswith((FILE, _FORMER)):
+            if key.startswith((_FILE, _FORMER)):
                 index[known["head"]][key] = known
         return index
 
 
-def digest(data: bytes) -> str:
-    return blake2b(data, digest_size=12).hexdigest()
+def _key(info: os.stat_result) -> str:
+    return f"{_FILE}{info.st_dev}:{info.st_ino}"
 
 
-def head_of(file: BinaryIO) -> str:
+def _regular_files(paths: Iterable[str]) -> _Files:
+    """By inode, so that a link to a file is not a second file."""
+    files: _Files = {}
+    for path in sorted(paths):
+        with suppress(OSError):
+            if stat.S_ISREG((info := os.stat(path)).st_mode) and not path.endswith(_COMPRESSED):
+                files.setdefault(_key(info), (path, info))
+    return files
+
+
+def _files_in(folder: str) -> _Files:
+    with suppress(OSError):
+        return _regular_files(os.path.join(folder, name) for name in os.listdir(folder))
+    return {}
+
+
+def _head_of(file: BinaryIO) -> str:
     file.seek(0)
-    first = file.readline(4096).strip()
-    return digest(first) if file.tell() else ""
+    first = file.readline(4096)
+    return digest(first.strip()) if first else ""
 
 
-def tail_before(file: BinaryIO, offset: int) -> str:
-    start = max(0, offset - 1024)
-    return digest(os.pread(file.fileno(), offset - start, start))
-
-
-def is_named_after(path: str, original: str) -> bool:
+def _is_named_after(path: str, original: str) -> bool:
     """`usage.jsonl.1` and `usage-old.jsonl` after `usage.jsonl`; not `worker2.jsonl` after `worker.jsonl`."""
     return bool(re.match(re.escape(os.path.splitext(original)[0]) + r"[-._ ]", path))
 
 
-def _place_in_copy(file: BinaryIO, place: Place, original: Place) -> Place:
-    if original.continues_in(file):
-        return replace(original, origin=place.origin, stamp=[], extra={})
-    # The original has grown since. Its lines have the same ids here, except those that it inherited.
-    start = min(original.start, os.fstat(file.fileno()).st_size)
-    return replace(place, family=original.family, offset=start, start=start)
-
-
 def _skip_to(file: BinaryIO, anchor: str, place: Place) -> bool:
     """Move `place` past the last line that was read before the file was edited or trimmed, if it is there."""
-    file.seek(0)
-    number = 0
-    while anchor and (text := file.readline(_CHUNK)):
-        number += text.endswith(b"\n")
-        if digest(text.strip()) == anchor:
-            place.offset, place.line, place.anchor = file.tell(), number, anchor
-    place.start = place.offset
-    return bool(place.offset)
+    for number, line in enumerate((line for lines in Bookmark().read_on(file) for line in lines), 1):
+        if digest(line.text.strip()) == anchor:
+            place.start, place.line, place.anchor = line.offset + len(line.text), number, anchor
+    place.move(file, place.start)
+    return bool(place.start)

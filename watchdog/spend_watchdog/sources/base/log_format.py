@@ -1,0 +1,90 @@
+"""What `LogSource` needs to know about one coding agent: where its logs are, and which calls a record reports."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, BinaryIO, ClassVar, NamedTuple
+
+from spend_watchdog.core.ports import Notice
+from spend_watchdog.core.usage import Usage
+from spend_watchdog.sources.base.log_files import Stamp
+from spend_watchdog.sources.base.log_reader import Bookmark, Line
+
+ANY_USAGE = b'okens"'  # As in input_tokens and inputTokens.
+
+Record = dict[str, Any]
+State = dict[str, Any]  # What a log's earlier records mean for its later ones. Stored as JSON, so never a prompt.
+
+
+class Call(NamedTuple):
+    """One response of a model."""
+
+    id: str  # From what the record says and not where it stands, so that reading a log or a copy again adds nothing.
+    time: float
+    project: str | None
+    usage: tuple[Usage, ...]  # The first names the model.
+    stated: int | None = None  # The biller's own figure.
+    logged: int = 0  # The agent's own figure, for a model whose price is unknown.
+    notices: tuple[Notice, ...] = ()
+    span: float = 0  # Seconds before `time` over which it is spread, if its moment is not known.
+
+    @property
+    def tokens(self) -> int:
+        return sum(part.tokens for part in self.usage)
+
+    def add_to(self, calls: dict[str, "Call"]) -> None:
+        """Of the records that report one call, the first gives its time and the largest its counts."""
+        if known := calls.get(self.id):
+            if self.tokens > known.tokens:
+                calls[self.id] = self._replace(time=known.time)
+        elif self.notices or any(count for part in self.usage for count in part.counts.values()):
+            calls[self.id] = self
+
+
+class LogFormat(ABC):
+    """One is made for each poll. What must last longer goes in a log's `State`."""
+
+    agent: ClassVar[str]  # Its name in messages.
+    program: ClassVar[str]  # Its name for a `process` target.
+    variable: ClassVar[str]  # The environment variable that moves its home.
+    usual_homes: ClassVar[tuple[str, ...]]  # Under the user's.
+    home_files: ClassVar[tuple[str, ...]] = ()  # Any of them shows a folder to be its home before it has logs.
+    folders: ClassVar[tuple[str, ...]]  # Those under its home that hold logs, at any depth. The main one is first.
+    endings: ClassVar[tuple[str, ...]] = (".jsonl",)  # Of the names of logs.
+    markers: ClassVar[tuple[bytes, ...]] = (ANY_USAGE,)  # A line with none of these is not parsed.
+    understood: ClassVar[frozenset[str]] = frozenset()  # Types of record, and fields, whose counts need no warning.
+
+    def __init__(self, logs: Mapping[str, Stamp], since: float) -> None:
+        self.logs = logs  # All of the source's, by path.
+        self.since = since  # No rule needs spend from before this.
+
+    @classmethod
+    def homes(cls, user_home: Path) -> list[Path]:
+        moved = os.environ.get(cls.variable)
+        return [Path(moved).expanduser().absolute()] if moved else [user_home / name for name in cls.usual_homes]
+
+    def read_on(self, file: BinaryIO, bookmark: Bookmark, state: State) -> Iterator[list[Line]]:
+        """The new records of a log that has changed, in batches. A store gives rows, and keeps its place in `state`."""
+        return bookmark.read_on(file, self.markers)
+
+    @abstractmethod
+    def calls(self, record: Record, state: State) -> list[Call]:
+        """Those that one record reports. Raise `ValueError` if it should report one and cannot."""
+
+    def closing_calls(self, path: str, state: State) -> list[Call]:
+        """Those that no single record reports. It is asked whenever a log has been read to its end."""
+        return []
+
+
+def time_of(record: Record) -> float:
+    moment = datetime.fromisoformat(str(record.get("timestamp")))
+    return max(0, (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
+
+
+def text_at(value: object, *path: str) -> str | None:
+    """A name or an id from deep in a record, if it is there."""
+    for step in path:
+        value = value.get(step) if isinstance(value, dict) else None
+    return value[:200] if isinstance(value, str) and value else None
