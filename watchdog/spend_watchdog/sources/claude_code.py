@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from spend_watchdog.clients.usage import anthropic
@@ -18,7 +19,16 @@ from spend_watchdog.clients.usage.fields import as_object, counts_in, objects
 from spend_watchdog.core.units import DOLLAR
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.sources.base.log_files import Stamp
-from spend_watchdog.sources.base.log_format import ANY_USAGE, Call, LogFormat, Record, State, text_at, time_of
+from spend_watchdog.sources.base.log_format import (
+    ANY_USAGE,
+    Call,
+    LogFormat,
+    Record,
+    State,
+    folder_in,
+    text_at,
+    time_of,
+)
 from spend_watchdog.sources.base.log_reader import EVERY_LINE, lines_in, parse
 from spend_watchdog.sources.base.log_source import AgentSettings
 
@@ -44,14 +54,18 @@ class _Total:
 
 
 class ClaudeCode(LogFormat):
-    agent, program, variable = "Claude Code", "claude", "CLAUDE_CONFIG_DIR"
-    usual_homes = (".claude", ".config/claude")
+    agent, program = "Claude Code", "claude"
     home_files = ("settings.json", ".credentials.json", ".claude.json", "history.jsonl", "statsig")
     folders = ("projects",)
     endings = (".jsonl", ".jsonl.record")
     markers = (ANY_USAGE, b'"usage"', b'"model_call"', b'"cost-state"')
     # A tool's result and a progress report repeat a sub-agent's usage, but that has its own transcript.
     understood = frozenset({"message", "toolUseResult", "cost-state"})
+
+    @staticmethod
+    def homes(user_home: Path) -> list[Path]:
+        usual = [user_home / ".claude", (folder_in("XDG_CONFIG_HOME") or user_home / ".config") / "claude"]
+        return [moved] if (moved := folder_in("CLAUDE_CONFIG_DIR")) else usual
 
     def calls(self, record: Record, state: State) -> list[Call]:
         if record.get("type") == "cost-state":
@@ -146,6 +160,8 @@ class ClaudeCode(LogFormat):
 
 class ClaudeCodeSettings(AgentSettings):
     format = ClaudeCode
+    providers = ("anthropic",)
+    environment = ("CLAUDE_CONFIG_DIR",)
     vendors = frozenset({"anthropic", "aws", "openrouter"})
 
 

@@ -14,12 +14,22 @@ import os
 import re
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 from spend_watchdog.clients.usage import openai
 from spend_watchdog.clients.usage.fields import as_object, counts_in, tier
 from spend_watchdog.sources.base.log_files import Stamp
-from spend_watchdog.sources.base.log_format import ANY_USAGE, Call, LogFormat, Record, State, text_at, time_of
+from spend_watchdog.sources.base.log_format import (
+    ANY_USAGE,
+    Call,
+    LogFormat,
+    Record,
+    State,
+    folder_in,
+    text_at,
+    time_of,
+)
 from spend_watchdog.sources.base.log_reader import lines_in, parse
 from spend_watchdog.sources.base.log_source import AgentSettings
 
@@ -45,12 +55,15 @@ class Step(NamedTuple):
 
 
 class Codex(LogFormat):
-    agent, program, variable = "Codex", "codex", "CODEX_HOME"
-    usual_homes = (".codex",)
+    agent, program = "Codex", "codex"
     home_files = ("config.toml", "auth.json", "history.jsonl", "version.json")
     folders = ("sessions", "archived_sessions")
     markers = (ANY_USAGE, b'"token_', b'"turn_context"', b'"session_meta"', b'"thread_settings_applied"')
     understood = frozenset({"token_usage_record", "latest_token_usage_record", "total_token_usage", "last_token_usage"})
+
+    @staticmethod
+    def homes(user_home: Path) -> list[Path]:
+        return [folder_in("CODEX_HOME") or user_home / ".codex"]
 
     def calls(self, record: Record, state: State) -> list[Call]:
         if (step := _step_in(record)) is None:
@@ -128,6 +141,8 @@ class Codex(LogFormat):
 
 class CodexSettings(AgentSettings):
     format = Codex
+    providers = ("openai",)
+    environment = ("CODEX_HOME",)
     vendors = frozenset({"openai", "openrouter"})
 
 

@@ -12,8 +12,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from spend_watchdog.clients.prices import Cost, Pricer
-from spend_watchdog.config.settings import Config, SourceSettings
-from spend_watchdog.config.values import Duration, FilePath, Interval, Many
+from spend_watchdog.config.settings import Config
+from spend_watchdog.config.values import FilePath, Many
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Notice, Poll, Reading, Source
@@ -23,6 +23,7 @@ from spend_watchdog.core.usage import Usage
 from spend_watchdog.sources.base.log_files import expand
 from spend_watchdog.sources.base.log_reader import MOST_TOKENS, BadLines, Line, LogClock, clock_of, digest
 from spend_watchdog.sources.base.log_rotation import Place, RotatedLogs
+from spend_watchdog.sources.base.log_source import LogSettings
 
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 _OPENAI_NAMES = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}
@@ -47,15 +48,11 @@ _SECRET = re.compile(
 _Remark = Callable[[str, str], None]  # Warns about a line, given the key and the text.
 
 
-class UsageLogSettings(SourceSettings):
+class UsageLogSettings(LogSettings):
     labels = ("key", "project", "model")
-    measures = ("spend", "tokens", "calls")
     vendors = frozenset({"openai", "anthropic", "aws", "openrouter"})
-    local = True
 
     path: Annotated[Many[FilePath], Field(min_length=1)]
-    every: Interval = 1
-    lag: Duration = MINUTE
 
     def build(self, config: Config) -> Source:
         return UsageLog([str(path) for path in self.path], Pricer(config))

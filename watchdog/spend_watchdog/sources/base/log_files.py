@@ -12,7 +12,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 if sys.platform == "linux":
-    from inotify_simple import INotify, flags  # type: ignore[import-untyped]
+    from inotify_simple import INotify, flags
 
 ROUND = 60  # Seconds in which every file is looked at, whatever the kernel says.
 _RECENT = 50  # So many of the files last written, and of the folders, are looked at in every poll.

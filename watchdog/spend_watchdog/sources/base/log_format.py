@@ -48,8 +48,6 @@ class LogFormat(ABC):
 
     agent: ClassVar[str]  # Its name in messages.
     program: ClassVar[str]  # Its name for a `process` target.
-    variable: ClassVar[str]  # The environment variable that moves its home.
-    usual_homes: ClassVar[tuple[str, ...]]  # Under the user's.
     home_files: ClassVar[tuple[str, ...]] = ()  # Any of them shows a folder to be its home before it has logs.
     folders: ClassVar[tuple[str, ...]]  # Those under its home that hold logs, at any depth. The main one is first.
     endings: ClassVar[tuple[str, ...]] = (".jsonl",)  # Of the names of logs.
@@ -60,10 +58,10 @@ class LogFormat(ABC):
         self.logs = logs  # All of the source's, by path.
         self.since = since  # No rule needs spend from before this.
 
-    @classmethod
-    def homes(cls, user_home: Path) -> list[Path]:
-        moved = os.environ.get(cls.variable)
-        return [Path(moved).expanduser().absolute()] if moved else [user_home / name for name in cls.usual_homes]
+    @staticmethod
+    @abstractmethod
+    def homes(user_home: Path) -> list[Path]:
+        """Where it keeps its files, unless the config says."""
 
     def read_on(self, file: BinaryIO, bookmark: Bookmark, state: State) -> Iterator[list[Line]]:
         """The new records of a log that has changed, in batches. A store gives rows, and keeps its place in `state`."""
@@ -76,6 +74,10 @@ class LogFormat(ABC):
     def closing_calls(self, path: str, state: State) -> list[Call]:
         """Those that no single record reports. It is asked whenever a log has been read to its end."""
         return []
+
+
+def folder_in(variable: str) -> Path | None:
+    return Path(os.environ[variable]).expanduser().absolute() if os.environ.get(variable) else None
 
 
 def time_of(record: Record) -> float:

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 
 from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.config.settings import Config, SourceSettings
+from spend_watchdog.config.traits import Machine, Needs, Suggestion
 from spend_watchdog.config.values import Duration, FilePath, Interval, Many
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.errors import Failure
@@ -23,15 +24,32 @@ _CALLS_PER_READING = 2000
 _COUNT_NAME = re.compile(r"(input|output|prompt|completion)_?tokens", re.IGNORECASE)
 
 
-class AgentSettings(SourceSettings):
-    format: ClassVar[type[LogFormat]]
-    labels = ("project", "model")
+class LogSettings(SourceSettings):
     measures = ("spend", "tokens", "calls")
     local = True
 
-    path: Many[FilePath] = ()
     every: Interval = 1
     lag: Duration = MINUTE
+
+    def needs(self, name: str) -> Needs:
+        # An ACL would not do: agents create their logs with mode 0600, which cancels one.
+        why = f"To read the logs of source {name}, which are another user's."
+        return Needs({"CAP_DAC_READ_SEARCH": why}, paths=["path"])
+
+
+class AgentSettings(LogSettings):
+    format: ClassVar[type[LogFormat]]
+    labels = ("project", "model")
+
+    path: Many[FilePath] = ()
+
+    @classmethod
+    def detect(cls, machine: Machine) -> Suggestion | None:
+        if not (homes := list(filter(os.path.isdir, cls.format.homes(machine.home)))):
+            return None
+        remark = "Its own logs, at API prices, also on a subscription."
+        found = f"{{type}} logs in {' and '.join(map(str, homes))}"
+        return Suggestion("{type}", {"path": homes}, remark, found, group="logs", programs=[cls.format.program])
 
     def homes(self) -> list[Path]:
         return list(self.path) or self.format.homes(Path.home())
