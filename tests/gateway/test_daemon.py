@@ -2,6 +2,8 @@
 
 import signal
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -14,8 +16,9 @@ from tests.support.host import eventually, free_port
 KEY, PROMPT = "sk-dummy-never-to-be-stored", "a prompt never to be stored"
 
 
-def configure(host, provider, port, limit=5):
+def configure(host, provider, port, limit=5, mode="enforce"):
     host.configure(f"""
+        mode: {mode}
         sources:
           gw: {{type: gateway, listen: "127.0.0.1:{port}", upstream: "{provider.url}/v1", every: 1s}}
         targets:
@@ -76,6 +79,28 @@ def test_a_port_that_is_taken_is_blindness_and_a_reload_or_an_end_frees_its_own(
         assert host.daemon.wait(30) == 0
     assert host.json()["rules"]["cap"]["value"] == 1.69
     assert "Traceback" not in host.log()
+
+
+def test_a_reload_cuts_no_call_at_an_unchanged_gateway_and_charges_it_once(host, provider):
+    configure(host, provider, port := free_port(), mode="dry-run")
+    host.start()
+    provider.go.clear()
+    with ThreadPoolExecutor() as pool:
+        in_flight = pool.submit(call, port)
+        eventually(lambda: provider.open)
+        for limit, mode in [(7, "dry-run"), (2, "enforce")]:
+            configure(host, provider, port, limit, mode)
+            host.daemon.send_signal(signal.SIGHUP)
+            host.until(lambda seen, limit=limit: seen["rules"]["cap"]["limit"] == limit * 1_000_000)
+        provider.go.set()
+        assert in_flight.result() == 200
+    assert [call(port), call(port)] == [200, 402]
+    assert host.json()["rules"]["cap"]["value"] == provider.billed == 1.69
+
+
+def test_a_config_with_a_gateway_loads_without_aiohttp():
+    code = "import sys, spend_watchdog.sources.gateway; sys.exit('aiohttp' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
 
 
 def loaded(host, *gateways, sources="a"):

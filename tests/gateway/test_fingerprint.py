@@ -2,7 +2,12 @@
 
 import pytest
 
+from spend_watchdog.gateway.dialects import metering
 from spend_watchdog.gateway.fingerprint import Turns
+
+
+def fingerprint(body, path="/v1/responses"):
+    return Turns().fingerprint(metering(path).describe(path, body))
 
 
 def chat(n, arguments, result):
@@ -36,10 +41,10 @@ def said(*texts):
 
 def distinct(step, model=lambda n: "m"):
     """How many different turns a conversation sends as it grows by six steps."""
-    turns, context, seen = Turns(), [{"role": "user", "content": "Go."}], set()
+    context, seen = [{"role": "user", "content": "Go."}], set()
     for n in range(6):
         context += step(n)
-        seen.add(turns.fingerprint({"model": model(n), "messages": context}))
+        seen.add(fingerprint({"model": model(n), "messages": context}))
     return len(seen)
 
 
@@ -75,4 +80,4 @@ def test_one_question_about_many_documents_is_no_repeat():
     requests += [{"system": f"Document {n}", "messages": [question]} for n in range(3)]
     requests += [{"instructions": f"Document {n}", "input": "Summarise it."} for n in range(3)]
     requests += [{"previous_response_id": f"unseen_{n}", "input": "Summarise it."} for n in range(3)]
-    assert len(set(map(Turns().fingerprint, requests))) == 12
+    assert len(set(map(fingerprint, requests))) == 12

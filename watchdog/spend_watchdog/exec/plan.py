@@ -13,15 +13,11 @@ from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.rules import WHOLE_RUN, Rule
 from spend_watchdog.core.units import HOUR, Measure
 from spend_watchdog.exec.descendants import DescendantsSettings
-from spend_watchdog.sources.gateway import LOOPBACK, UPSTREAMS, Address, Api, GatewaySettings
+from spend_watchdog.gateway.dialects import DIALECTS
+from spend_watchdog.sources.gateway import LOOPBACK, Address, GatewaySettings
 
 TARGET = "agent"
 
-# The official SDKs read the first. LangChain and LiteLLM read the others, and would go round the gateway.
-_VARIABLES: dict[Api, tuple[str, ...]] = {
-    "openai": ("OPENAI_BASE_URL", "OPENAI_API_BASE"),
-    "anthropic": ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"),
-}
 _REPEATS_WITHIN = HOUR
 
 
@@ -39,12 +35,13 @@ def config_for(limits: Limits, environment: Mapping[str, str], file: Path | None
     # A call of unknown cost can still be counted, so only these two limits have to refuse it.
     unmetered = limits.allow_unmetered or not limits.amounts.keys() & {"spend", "tokens"}
     sources = {}
-    for api, names in _VARIABLES.items():
+    for api, dialect in DIALECTS.items():
+        names = dialect.variables
         given = {name: url for name in names if (url := environment.get(name, "").strip())}
         for name, url in given.items():
             sources[name] = _gateway(name, api, url, unmetered)
         if names[0] not in given:
-            sources[names[0]] = _gateway(names[0], api, next(iter(given.values()), UPSTREAMS[api]), unmetered)
+            sources[names[0]] = _gateway(names[0], api, next(iter(given.values()), dialect.upstream), unmetered)
     rules: dict[str, Rule] = {
         measure: Rule(
             name=measure,
@@ -76,7 +73,7 @@ def pointed_at(ports: Mapping[str, int], config: Config, environment: Mapping[st
     return changed
 
 
-def _gateway(variable: str, api: Api, url: str, unmetered: bool) -> GatewaySettings:
+def _gateway(variable: str, api: str, url: str, unmetered: bool) -> GatewaySettings:
     try:
         settings = GatewaySettings.model_validate({"type": "gateway", "api": api, "upstream": url})
     except ValidationError:

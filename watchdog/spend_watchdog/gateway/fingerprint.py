@@ -12,7 +12,7 @@ from itertools import takewhile
 from typing import Any
 
 from spend_watchdog.clients.usage.fields import as_object
-from spend_watchdog.gateway.requests import continued
+from spend_watchdog.gateway.dialects.base import Request
 
 _INCIDENTAL = frozenset({"id", "call_id", "tool_call_id", "tool_use_id", "cache_control", "signature"})
 _ARGUMENTS = frozenset({"input", "arguments"})  # An id in there is the agent's own, and may be its progress.
@@ -25,10 +25,9 @@ class Turns:
         # Where the provider keeps the conversation, the model's last move was seen only in its reply.
         self._moves: OrderedDict[str, str] = OrderedDict()
 
-    def fingerprint(self, request: dict[str, Any]) -> str:
+    def fingerprint(self, request: Request) -> str:
         """Empty if the request is no conversation."""
-        items = request.get("messages") or request.get("input") or request.get("prompt")
-        if not items:
+        if not (items := request.messages):
             return ""
         # A request may end in a prefill, the first words of the answer. Many different prompts share one.
         earlier, prefill = _split_off(items if isinstance(items, list) else [items], _is_the_models)
@@ -37,13 +36,13 @@ class Turns:
         try:
             if last:
                 before = _move(last)
-            elif stored := _name(continued(request)):
+            elif stored := _name(request.continues):
                 before = self._moves.get(stored, stored)
             else:
-                before = _digest([request.get("system"), request.get("instructions"), request.get("prompt")])
+                before = _digest(request.preamble)
             said = [_digest(_bare(item)) for item in since] + [_move([item]) for item in prefill]
             # A loop that never quotes the model grows by saying the same again.
-            return _digest([request.get("model"), before, list(dict.fromkeys(said))])
+            return _digest([request.model, before, list(dict.fromkeys(said))])
         except RecursionError:
             return ""
 

@@ -2,19 +2,20 @@
 
 import asyncio
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aiohttp import web
 
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
-from spend_watchdog.gateway import errors, requests, routes
+from spend_watchdog.core.usage import Variant
+from spend_watchdog.gateway import dialects, errors, requests
 from spend_watchdog.gateway.bridge import Bridge
 from spend_watchdog.gateway.calls import Call, Settlement, Ticket
+from spend_watchdog.gateway.dialects.base import Dialect, Request
 from spend_watchdog.gateway.errors import Rejection
 from spend_watchdog.gateway.fingerprint import Turns
 from spend_watchdog.gateway.replies import Tap, provider_at
-from spend_watchdog.gateway.routes import Route
 from spend_watchdog.gateway.upstream import LARGEST_BODY, NeverSent, Relay, Upstream
 
 # A provider finishes and bills a plain call whose client has gone, so its true cost is worth waiting for.
@@ -25,12 +26,11 @@ _KEY_HEADERS = {
     "anthropic": ("x-api-key", "Authorization", "api-key"),
     "azure": ("api-key", "x-api-key", "Authorization"),
 }
-_USUAL_KEY_HEADERS = ("Authorization", "api-key", "x-api-key")
 
 
 class ProxySettings(NamedTuple):
     base_url: str
-    dialect: str
+    api: str
     max_input_tokens: int | None
     allow_unmetered: bool
 
@@ -40,18 +40,21 @@ class Proxy:
         self._settings = settings
         self._bridge = bridge
         self._provider = provider_at(settings.base_url)
-        self._key_headers = _KEY_HEADERS.get(self._provider or settings.dialect, _USUAL_KEY_HEADERS)
+        self._dialect = dialects.DIALECTS[settings.api]
+        self._key_headers = _KEY_HEADERS.get(self._provider or settings.api, self._dialect.key_headers)
         self._turns = Turns()
-        self.upstream = Upstream(settings.base_url, settings.dialect)
+        self.upstream = Upstream(settings.base_url, self._dialect)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        route = routes.metered(request.path) if request.method == "POST" else None
+        dialect = dialects.metering(request.path.rstrip("/")) if request.method == "POST" else None
         try:
-            return await self._dispatch(request, route)
+            return await self._dispatch(request, dialect)
         except Rejection as rejection:
-            return rejection.response(route.vendor if route else self._settings.dialect)
+            retry = {"x-should-retry": "true" if rejection.kind == errors.UNREACHABLE else "false"}
+            error = (dialect or self._dialect).error(rejection)
+            return web.json_response(error, status=rejection.kind.status, headers=retry)
 
-    async def _dispatch(self, request: web.BaseRequest, route: Route | None) -> web.StreamResponse:
+    async def _dispatch(self, request: web.BaseRequest, dialect: Dialect | None) -> web.StreamResponse:
         if not request.path.startswith("/") or {".", ".."} & set(request.path.split("/")):
             raise Rejection(errors.MALFORMED, "the path must start with / and hold no . or .. segment")
         if request.headers.get("Sec-Fetch-Site") == "cross-site":
@@ -64,46 +67,46 @@ class Proxy:
             return await self.upstream.tunnel(request)
         body = await _body(request)
         await self._bridge.give_way()
-        if route:
+        if dialect:
             fields = requests.parsed(body)
-            if not fields.get("background") or fields.get("stream"):
-                call, stream = self._describe(request, route, body, fields), bool(fields.get("stream"))
-                del fields  # A long context is not held twice while the model thinks.
-                return await self._meter(request, route, body, call, stream=stream)
+            asked = dialect.describe(request.path.rstrip("/"), fields)
+            if not asked.background or asked.stream:
+                call, stream = self._describe(request, asked, body, requests.variant(fields)), asked.stream
+                del fields, asked  # A long context is not held twice while the model thinks.
+                return await self._meter(request, dialect, body, call, stream=stream)
             await self._let_unmetered(request, "a background response")
-        elif request.method == "POST" and not routes.is_free(request.path):
+        elif request.method == "POST" and not dialects.is_free(request.path.rstrip("/")):
             await self._let_unmetered(request, f"POST {request.path}")
         relay = Relay(request, await self.upstream.send(request, body))
         await relay.run()
         return relay.response
 
-    def _describe(self, request: web.BaseRequest, route: Route, body: bytes, fields: dict[str, Any]) -> Call:
+    def _describe(self, request: web.BaseRequest, asked: Request, body: bytes, variant: Variant) -> Call:
         size, most = requests.size(body), self._settings.max_input_tokens
         if most and size > most:
             reason = f"prompt is too long: about {size:,} tokens, and max_input_tokens is {most:,}"
             self._bridge.warn("max_input_tokens", f"{self._refused} a call whose context is over {most:,} tokens")
             if not self._bridge.dry_run:
                 raise Rejection(errors.TOO_LONG, reason)
-        model, talks = fields.get("model"), route != routes.EMBEDDINGS
         return Call(
             source=self._bridge.source,
-            model=safe(model, 200) if isinstance(model, str) else "",
+            model=safe(asked.model, 200) if isinstance(asked.model, str) else "",
             size=size,
-            max_output=requests.max_output(fields) if talks else 0,
+            max_output=asked.max_output,
             key=self._key(request),
-            turn=self._turns.fingerprint(fields) if talks else "",
+            turn=self._turns.fingerprint(asked),
             provider=self._provider,
-            variant=requests.variant(fields),
+            variant=variant,
             cache_writes=requests.cache_writes(body),
-            choices=requests.choices(fields),
-            background=route == routes.RESPONSES and bool(fields.get("background")),
-            stored_input=requests.has_stored_input(fields, body),
+            choices=asked.choices,
+            background=asked.background,
+            stored_input=bool(asked.continues) or requests.refers_to_files(body),
         )
 
     async def _meter(
-        self, request: web.BaseRequest, route: Route, body: bytes, call: Call, *, stream: bool
+        self, request: web.BaseRequest, dialect: Dialect, body: bytes, call: Call, *, stream: bool
     ) -> web.StreamResponse:
-        exchange = self._exchange(request, route, body, await self._bridge.admit(call))
+        exchange = self._exchange(request, dialect, body, await self._bridge.admit(call))
         if stream and not call.background:
             return await exchange  # A hang-up cancels this, which ends the generation too.
         task = asyncio.create_task(exchange)
@@ -115,7 +118,7 @@ class Proxy:
             raise
 
     async def _exchange(
-        self, request: web.BaseRequest, route: Route, body: bytes, ticket: Ticket
+        self, request: web.BaseRequest, dialect: Dialect, body: bytes, ticket: Ticket
     ) -> web.StreamResponse:
         # Unless more is learnt, it may have been billed.
         settlement: Settlement | None = Settlement(reported=False, answered=False)
@@ -127,7 +130,7 @@ class Proxy:
                 await relay.run()
                 return relay.response
             stream = reply.content_type == "text/event-stream"
-            tap = Tap(route, reply.headers, stream=stream, background=ticket.call.background)
+            tap = Tap(dialect, ticket.call, reply.headers, stream=stream)
             try:
                 await relay.run(tap.feed)
             finally:

@@ -13,8 +13,6 @@ _PADDING_PER_ESCAPE = 3  # Many encoders spend six bytes on a character that has
 _ATTACHMENTS = [re.compile(start + rb"[\w+/=\\]{1000,}") for start in (b";base64,", b'"data": ?"')]
 _LEAST_PER_ATTACHMENT = 1600
 _ATTACHED_BYTES_PER_TOKEN = 500
-_LARGEST_COUNT = 10**9
-_MOST_CHOICES = 10**6
 _FILE_REFERENCES = (b'"file_id"', b'"file_url"', b'"vector_store_ids"')
 
 
@@ -34,29 +32,8 @@ def size(body: bytes) -> int:
     return text + sum(max(_LEAST_PER_ATTACHMENT, length // _ATTACHED_BYTES_PER_TOKEN) for length in attached)
 
 
-def max_output(request: dict[str, Any]) -> int | None:
-    for name in ("max_completion_tokens", "max_output_tokens", "max_tokens"):
-        if most := _count(request.get(name)):
-            return min(most, _LARGEST_COUNT)
-    return None
-
-
-def choices(request: dict[str, Any]) -> int:
-    """How many answers are generated and billed. The old completions API takes a list of prompts, and answers each."""
-    each = max(_count(request.get("n")) or 1, _count(request.get("best_of")) or 1)
-    prompt = request.get("prompt")
-    prompts = sum(isinstance(item, str | list) for item in prompt) if isinstance(prompt, list) else 1
-    return min(each * max(prompts, 1), _MOST_CHOICES)
-
-
-def continued(request: dict[str, Any]) -> object:
-    """What names the conversation so far, if the provider keeps it."""
-    in_thread = as_object(request.get("thread")).get("previous_message_id")
-    return request.get("previous_response_id") or request.get("conversation") or in_thread
-
-
-def has_stored_input(request: dict[str, Any], body: bytes) -> bool:
-    return bool(continued(request)) or any(reference in body for reference in _FILE_REFERENCES)
+def refers_to_files(body: bytes) -> bool:
+    return any(reference in body for reference in _FILE_REFERENCES)
 
 
 def cache_writes(body: bytes) -> tuple[str, ...]:
@@ -68,7 +45,3 @@ def cache_writes(body: bytes) -> tuple[str, ...]:
 def variant(request: dict[str, Any]) -> Variant:
     found = ((name, request.get(name)) for name in ("service_tier", "speed"))
     return tuple((name, value[:20]) for name, value in found if isinstance(value, str))
-
-
-def _count(value: object) -> int | None:
-    return value if isinstance(value, int) and value > 0 else None

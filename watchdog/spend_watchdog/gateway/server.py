@@ -2,14 +2,17 @@
 
 import asyncio
 import socket
+from collections.abc import AsyncIterator
 from concurrent.futures import Future
+from contextlib import asynccontextmanager
 from threading import Event, Thread
 
 from aiohttp import web
 
 from spend_watchdog.clients import http
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.gateway.proxy import Proxy
+from spend_watchdog.gateway.bridge import Bridge
+from spend_watchdog.gateway.proxy import Proxy, ProxySettings
 from spend_watchdog.host.processes import allow_many_handles
 
 _PATIENCE = 10
@@ -17,10 +20,18 @@ _TIME_TO_CLOSE = 1
 
 
 class Server:
-    def __init__(self, listener: socket.socket, proxy: Proxy) -> None:
-        allow_many_handles()  # Each open call takes two.
+    def __init__(self, listener: socket.socket, settings: ProxySettings, bridge: Bridge) -> None:
         started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
-        self._thread = Thread(target=http.run, args=[_serve(listener, proxy, started)], name="gateway", daemon=True)
+
+        async def serve() -> None:
+            loop, closing = asyncio.get_running_loop(), asyncio.Event()
+            async with serving(settings, bridge) as handler:
+                server = await loop.create_server(handler, sock=listener, backlog=socket.SOMAXCONN)
+                started.set_result((loop, closing))
+                await closing.wait()
+                server.close()
+
+        self._thread = Thread(target=http.run, args=[serve()], name="gateway", daemon=True)
         self._thread.start()
         self._loop, self._closing = started.result(_PATIENCE)
 
@@ -38,16 +49,16 @@ class Server:
             self._thread.join(_TIME_TO_CLOSE)
 
 
-async def _serve(
-    listener: socket.socket, proxy: Proxy, started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]]
-) -> None:
-    loop, closing = asyncio.get_running_loop(), asyncio.Event()
+@asynccontextmanager
+async def serving(settings: ProxySettings, bridge: Bridge) -> AsyncIterator[web.Server]:
+    """A protocol factory for connections to one upstream. Leaving the context cuts them off."""
+    allow_many_handles()  # Each open call takes two.
+    proxy = Proxy(settings, bridge)
     handler = web.Server(proxy.handle, handler_cancellation=True, access_log=None)
     async with proxy.upstream:
-        server = await loop.create_server(handler, sock=listener, backlog=socket.SOMAXCONN)
-        started.set_result((loop, closing))
-        await closing.wait()
-        server.close()
-        for connection in handler.connections:
-            if connection.transport:
-                connection.transport.abort()
+        try:
+            yield handler
+        finally:
+            for connection in handler.connections:
+                if connection.transport:
+                    connection.transport.abort()

@@ -13,7 +13,8 @@ from yarl import URL
 
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
-from spend_watchdog.gateway import errors, routes
+from spend_watchdog.gateway import errors
+from spend_watchdog.gateway.dialects.base import Dialect
 from spend_watchdog.gateway.errors import Rejection
 from spend_watchdog.gateway.replies import ENCODINGS
 
@@ -33,9 +34,9 @@ class NeverSent(Rejection):
 
 
 class Upstream:
-    def __init__(self, base_url: str, api: str) -> None:
+    def __init__(self, base_url: str, dialect: Dialect) -> None:
         self._base = URL(base_url)
-        self._api = api
+        self._dialect = dialect
         self._name = self._base.host or ""
         # Looked up once: aiohttp's `trust_env` does so for every call, and adds passwords from ~/.netrc.
         direct = self._name in ("localhost", "127.0.0.1", "::1") or proxy_bypass(self._name)
@@ -86,8 +87,12 @@ class Upstream:
         return near
 
     def _url(self, request: web.BaseRequest) -> URL:
-        asked = request.rel_url
-        path = routes.upstream_path(asked.raw_path, self._base.raw_path.rstrip("/"), self._api)
+        asked, base = request.rel_url, self._base.raw_path.rstrip("/")
+        path = (
+            asked.raw_path
+            if asked.raw_path.startswith(base + "/")
+            else self._dialect.upstream_path(asked.raw_path, base)
+        )
         return URL.build(
             scheme=self._base.scheme,
             authority=self._base.raw_authority,

@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from spend_watchdog.config.settings import Config, SourceSettings
+from spend_watchdog.config.traits import Provider
 from spend_watchdog.config.values import Count, Duration, Flag, Interval, Unset, Url, choice, typed
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.inbox import Inbox
 from spend_watchdog.core.ports import Poll, Reading, Source
 from spend_watchdog.gateway.calls import Gate
+from spend_watchdog.gateway.dialects import DIALECTS
 
 if TYPE_CHECKING:
     from spend_watchdog.gateway.server import Server
 
-Api = Literal["openai", "anthropic"]
-
-UPSTREAMS: dict[Api, str] = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 LOOPBACK = "127.0.0.1"
 
 
@@ -54,10 +53,11 @@ class GatewaySettings(SourceSettings):
     vendors = frozenset({"openai", "anthropic", "openrouter"})
     local = True
     has_history = False
+    admits_calls = True
 
     listen: Annotated[Address, typed(_address)] = Address(LOOPBACK, 4141)
     upstream: Url | None = None
-    api: Annotated[Api, choice("openai", "anthropic")] | None = None
+    api: Annotated[str, choice(*DIALECTS)] | None = None
     max_input_tokens: Count | None = None
     allow_unmetered: Flag = False
     every: Interval = 5  # Calls are counted as they happen. This is how often a port that is taken is tried.
@@ -67,12 +67,19 @@ class GatewaySettings(SourceSettings):
         return Gateway(self)
 
     @property
-    def dialect(self) -> Api:
-        return self.api or ("anthropic" if "anthropic" in (self.upstream or "") else "openai")
+    def dialect(self) -> str:
+        return self.api or next((name for name in reversed(DIALECTS) if name in (self.upstream or "")), "openai")
 
     @property
     def base_url(self) -> str:
-        return (self.upstream or UPSTREAMS[self.dialect]).rstrip("/")
+        return (self.upstream or DIALECTS[self.dialect].upstream).rstrip("/")
+
+    def sees(self, provider: Provider) -> bool:
+        return provider == ("openrouter" if "openrouter" in self.base_url else DIALECTS[self.dialect].provider)
+
+    def assumptions(self, name: str) -> Iterator[str]:
+        if self.max_input_tokens:
+            yield f"Its calls are taken to be under the max_input_tokens of {name}."
 
     def mistakes(self, name: str, config: Config) -> Iterator[tuple[str, str]]:
         for other, settings in config.sources.items():
@@ -128,13 +135,12 @@ class Gateway(Gate):
 
     def open(self, name: str, inbox: Inbox) -> None:
         from spend_watchdog.gateway.bridge import Bridge
-        from spend_watchdog.gateway.proxy import Proxy, ProxySettings
+        from spend_watchdog.gateway.proxy import ProxySettings
         from spend_watchdog.gateway.server import Server
 
         own = self._settings
         settings = ProxySettings(own.base_url, own.dialect, own.max_input_tokens, own.allow_unmetered)
-        proxy = Proxy(settings, Bridge(name, inbox))
-        self._serve = lambda listener: Server(listener, proxy)
+        self._serve = lambda listener: Server(listener, settings, Bridge(name, inbox))
         try:
             self._keep_serving()
         except Failure:
