@@ -88,7 +88,7 @@ class Source(ABC):
 class Resource:
     """One process, key or instance that a target selects."""
 
-    id: str  # The same for the same thing, whichever target selects it.
+    id: str  # The same for the same resource, whichever target selects it.
     label: str
     running: bool = True  # False if it is already down.
     detail: Any = None  # For the target's own use in `stop`.
@@ -110,8 +110,8 @@ class Sweep:
     first: bool = True  # No earlier sweep of this incident has reported.
     succeeded: bool = False  # An earlier sweep for these incidents left nothing running.
     about: Mapping[str, str] = field(default_factory=dict)  # The incident's id, rule, each and headline.
-    holds: Mapping[str, Hold] = field(default_factory=dict)  # By thing id, whichever incident holds it.
-    # Call before a change that `undo` must reverse, with each thing and the data to reverse it.
+    holds: Mapping[str, Hold] = field(default_factory=dict)  # By resource id, whichever incident holds it.
+    # Call before a change that `undo` must reverse, with each resource and the data to reverse it.
     # An existing hold keeps its first data. It returns once that is on disk, or after a second.
     hold: Callable[[Sequence[tuple[Resource, dict[str, Any]]]], None] = lambda changes: None
     # Adds to `Outcome.hints` ahead of a change, so that a crash cannot lose them. It waits as `hold` does.
@@ -134,7 +134,7 @@ class Outcome:
 class Target(ABC):
     deadline: float = 120
     verbs: tuple[str, str] = ("stop", "stopped")
-    nouns: tuple[str, str] = ("thing", "things")
+    nouns: tuple[str, str] = ("resource", "resources")
     narrows_by: str | None = None  # Under `each` with this label, only the value that tripped is stopped.
 
     @abstractmethod
@@ -143,10 +143,10 @@ class Target(ABC):
 
     @abstractmethod
     def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
-        """Stop the running things that `find` gave, and verify it. Safe to repeat."""
+        """Stop the running resources that `find` gave, and verify it. Safe to repeat."""
 
     def undo(self, hold: Hold) -> None:
-        """Put one held thing back. Safe to repeat, and safe if the change was never made."""
+        """Put one held resource back. Safe to repeat, and safe if the change was never made."""
         raise Failure(f"a {hold.type} target cannot undo this", permanent=True)
 
     def probe(self) -> list[Finding]:

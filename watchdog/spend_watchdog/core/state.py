@@ -27,7 +27,7 @@ class Stop:
     notes: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)  # How to start again what `resume` does not.
     told: str = ""  # The `news` that the owner last heard. The announcer writes it.
-    pursued: list[str] = field(default_factory=list)  # Ids of the things that the latest sweep set out to stop.
+    pursued: list[str] = field(default_factory=list)  # Ids of the resources that the latest sweep set out to stop.
 
     @property
     def news(self) -> str:
@@ -66,7 +66,7 @@ class Hold:
     label: str
     target: str
     type: str
-    undo: dict[str, Any]  # Whatever the target needs to put the thing back. Never a secret.
+    undo: dict[str, Any]  # Whatever the target needs to put the resource back. Never a secret.
     incidents: list[int] = field(default_factory=list)
     error: str | None = None  # Why the last undo failed.
 

@@ -53,7 +53,9 @@ def rehearse(config: Config) -> list[Finding]:
         lines = [Finding("fault", str(result))] if isinstance(result, Failure) else result
         findings += [Finding(kind, f"{title}: {text}") for kind, text in dict.fromkeys(lines)]
     for name, check in check_targets(config).items():
-        findings += [Finding(kind, f"target {name}: {text}") for kind, text in _proof(config.targets[name].type, check)]
+        findings += [
+            Finding(kind, f"target {name}: {text}") for kind, text in _proof(config.targets[name].probe_proves, check)
+        ]
     return findings
 
 
@@ -126,16 +128,12 @@ def _kill_dummies() -> list[Finding]:
     return [Finding("proven", "a dummy tree of 3 processes was frozen and killed, an orphan among them")]
 
 
-def _proof(type: str, check: TargetCheck) -> list[Finding]:
+def _proof(proves: str, check: TargetCheck) -> list[Finding]:
     if not check.would_stop:
         if any(finding.kind == "fault" for finding in check.findings):
             return check.findings
         return [Finding("warning", "it finds nothing to stop now. Drill again while the agent runs"), *check.findings]
     findings = [Finding("proven", f"{check.summary}: {listed(check.would_stop)}"), *check.findings]
     if all(finding.kind == "warning" for finding in check.findings):
-        # A process target tries a null signal on each, and reports only refusals.
-        tried = type == "process"
-        findings.append(
-            Finding("proven", "it may signal each of them") if tried else Finding("warning", "the right to do so")
-        )
+        findings.append(Finding("proven", proves) if proves else Finding("warning", "the right to do so"))
     return findings

@@ -76,7 +76,7 @@ def stop_line(target: str, stop: Stop, *, brief: bool = False) -> str:
 
 def nothing_stopped(config: Config, incidents: Sequence[Incident]) -> str:
     rules = [config.rules[incident.rule] for incident in incidents if incident.rule in config.rules]
-    if not config.dry_run and any(config.sources[name].type == "gateway" for rule in rules for name in rule.sources):
+    if not config.dry_run and any(config.sources[name].admits_calls for rule in rules for name in rule.sources):
         return "Nothing was stopped, but the gateway refuses calls that do not fit."
     return "Nothing was stopped: the rule only alerts."
 

@@ -52,7 +52,7 @@ class Undo:
             self._context.state.holds.pop(id, None)
 
     def claim(self, resources: Sequence[Resource], incidents: list[Incident]) -> None:
-        """These incidents need these things down, whoever brought them down."""
+        """These incidents need these resources down, whoever brought them down."""
         for resource in resources:
             if hold := self._context.state.holds.get(resource.id):
                 hold.incidents = sorted({*hold.incidents, *(incident.id for incident in incidents)})
