@@ -1,7 +1,8 @@
-"""What every registered source and target must do. A type with no entry here fails.
+"""What every registered source, target and alert channel must do. A type with no entry here fails.
 
 A source's entry puts $6 at a stand-in, in parts that take more than one page, poll or file to read.
-A target's entry sets up things to stop, and a bystander. docs/extending.md shows how to add one.
+A target's entry sets up resources to stop, and a bystander. A channel's entry points it at a stand-in.
+docs/extending.md shows how to add one.
 """
 
 import json
@@ -22,11 +23,12 @@ from spend_watchdog.core.ports import Poll
 from spend_watchdog.core.units import iso
 from spend_watchdog.daemon import control
 from spend_watchdog.demo.loopback import Response
+from spend_watchdog.demo.standins import SlackStandIn, TwilioStandIn
 from tests.support import agent_logs, providers
 from tests.support.aws import FAR, HOME, SONNET, aws
 from tests.support.fleet import Fleet
 from tests.support.host import PROGRAM, eventually, free_port
-from tests.support.manager import private_manager
+from tests.support.manager import STUBBORN, private_manager
 
 __all__ = ["aws"]
 
@@ -42,10 +44,11 @@ class Entry:
     settings: str  # Inside the braces, after the type.
     fail: Callable[[], Callable[[], object]]  # Breaks it, echoing SECRET where it can. Gives what mends it.
     spend: Callable[[], object] = lambda: None  # For a source: what must come after the first reading.
-    down: Callable[[], list[bool]] = list  # For a target: whether each thing is down. The last is a bystander.
+    down: Callable[[], list[bool]] = list  # For a target: whether each resource is down. The last is a bystander.
     restores: bool = True  # `resume` brings them back.
     sources: str = ""  # Any that a target needs.
     window: str = "2h"  # For a source: that of the rule.
+    delivered: Callable[[], list[bytes]] = list  # For a channel: the requests that its service accepted.
     driver: object = None  # For what cannot run on a virtual clock.
 
 
@@ -274,7 +277,7 @@ def gateway(bench):
 
 
 def process(bench):
-    agent, bystander = bench.host.launch(), bench.host.launch()
+    agent, bystander = (bench.host.launch("import time; time.sleep(300)", f"--key={SECRET}") for _ in range(2))
     (folder := bench.world.folder / "run").touch()
 
     def mend():
@@ -296,7 +299,8 @@ def systemd(bench):
         return [not manager.pids(f"{name}.service") for name in ("agent", "bystander")]
 
     def fail():
-        return lambda: manager.add("agent.service")
+        unit = STUBBORN.replace("& wait'", f"& wait' {SECRET}") + f"Environment=KEY={SECRET}\n"
+        return lambda: manager.add("agent.service", unit)
 
     return Entry("units: agent", fail, down=down, restores=False, driver=Managed(manager))
 
@@ -331,12 +335,46 @@ def aws_identity(bench):
 def command(bench):
     folder = bench.world.folder
     bench.monkeypatch.setenv("TOKEN", SECRET)
-    run = [shutil.which("sh"), "-c", 'test -e mended && mkdir stopped || { echo "bad $0" >&2; exit 1; }', "${TOKEN}"]
+    # The selected name is also a pattern, which takes in the bystander if anything expands it.
+    names = ("agent*", "agent-bystander")
+    for name in names:
+        (folder / name).mkdir()
+    script = 'test -e mended && rmdir "$@" || { echo "bad $0" >&2; exit 1; }'
+    run, undo = [shutil.which("sh"), "-c", script, "${TOKEN}", names[0]], ["mkdir", names[0]]
 
     def down():
-        return [(folder / name).exists() for name in ("stopped", "bystander")]
+        return [not (folder / name).exists() for name in names]
 
-    return Entry(f"run: {json.dumps(run)}, undo: [rmdir, stopped]", lambda: (folder / "mended").touch, down=down)
+    return Entry(f"run: {json.dumps(run)}, undo: {json.dumps(undo)}", lambda: (folder / "mended").touch, down=down)
+
+
+def channel(settings, make_service):
+    """`settings` has ADDRESS in the place of the stand-in's host and port."""
+
+    def entry(bench):
+        service, accepted, outages = make_service(), [], []
+
+        def answer(request):
+            if outages:
+                return Response({"code": 20500, "message": f"bad {SECRET}", "error": f"bad {SECRET}"}, 503)
+            if request.method == "POST":
+                accepted.append(request.body)
+            return service(request)
+
+        def fail():
+            outages.append(True)
+            return outages.clear
+
+        address = bench.serve(answer).removeprefix("http://")
+        return Entry(settings.replace("ADDRESS", address), fail, delivered=lambda: accepted)
+
+    return entry
+
+
+def answered_phone():
+    twilio = TwilioStandIn()
+    twilio.final = {"status": "completed"}
+    return twilio
 
 
 SOURCES = {
@@ -356,6 +394,15 @@ TARGETS = {
     "ec2": ec2,
     "aws-identity": aws_identity,
     "command": command,
+}
+TWILIO = (
+    f'account_sid: AC123456, auth_token: {SECRET}, from: +12025550100, to: +12025550123, base_url: "http://ADDRESS"'
+)
+ALERTS = {
+    "slack": channel(f'webhook_url: "http://ADDRESS/{SECRET}"', SlackStandIn),
+    "sms": channel(TWILIO, TwilioStandIn),
+    "call": channel(f"{TWILIO}, repeat: 1h", answered_phone),
+    "apprise": channel(f'url: "json://agent:{SECRET}@ADDRESS"', SlackStandIn),
 }
 
 
@@ -416,6 +463,26 @@ def test_a_target_stops_all_it_selects_and_never_takes_a_failure_for_a_stop(kind
     shows("stopped")
     driver.resume()
     assert entry.down() == [not entry.restores] * len(selected) + [False]
+    assert not [trace for trace in (*traces, *driver.traces()) if SECRET in trace]
+
+
+@pytest.mark.parametrize("kind", KINDS["alerts"])
+def test_a_channel_delivers_an_alert_once_and_never_takes_a_failure_for_a_delivery(kind, bench):
+    entry, driver = entry_for(ALERTS, kind, bench)
+    mend = entry.fail()
+    alerts = f"{TEAM[:-1]}, it: {{type: {kind}, {entry.settings}}}}}"
+    parts = f"timezone: UTC\nsources: {{feed: {{type: usage-log, path: scripted}}}}\n{alerts}"
+    bench.world.configure("runaway: {sources: feed, spend: 1000, within: 2h}", parts, real=["it"])
+    driver.trip()
+    driver.restart()
+    assert bench.world.status()["alerts"]["it"]["error"]
+    traces = driver.traces()
+    mend()
+    driver.restart()
+    driver.until(lambda _: entry.delivered())
+    driver.restart()
+    bench.world.run(60, tick=60)
+    assert [b"runaway" in request for request in entry.delivered()] == [True]
     assert not [trace for trace in (*traces, *driver.traces()) if SECRET in trace]
 
 

@@ -52,4 +52,4 @@ def impatient(monkeypatch):
     """Give up on a hung peer in a second or two."""
     monkeypatch.setattr("spend_watchdog.clients.aws.fanout.GRACE", 0.3)
     monkeypatch.setattr("spend_watchdog.clients.aws.regions.GRACE", 0.3)
-    monkeypatch.setattr("spend_watchdog.clients.aws.fanout.LEAST_PATIENCE", 1)
+    monkeypatch.setattr("spend_watchdog.clients.aws.fanout.SHORT_WAIT", 1)

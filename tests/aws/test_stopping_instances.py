@@ -192,7 +192,7 @@ def test_a_pending_instance_is_stopped_once_it_runs_and_never_terminated(aws, tr
 
 
 def test_an_accepted_stop_is_not_a_stop(aws, trip, monkeypatch):
-    monkeypatch.setattr("spend_watchdog.targets.ec2.halt._READ_BACK_PAUSES", (0, 0))
+    monkeypatch.setattr("spend_watchdog.targets.ec2.region_stop._READ_BACK_PAUSES", (0, 0))
     aws.launch(owner="agent")
     aws.on("ec2:StopInstances", lambda call: call.xml(""))
     world = trip(it=AGENTS)
@@ -252,7 +252,7 @@ def test_the_alert_names_what_still_bills(aws, trip):
 
 @pytest.mark.parametrize("hangs", ["ec2:DescribeInstances", "ec2:StopInstances"])
 def test_a_hung_region_holds_up_no_stop_elsewhere(aws, trip, impatient, monkeypatch, hangs):
-    monkeypatch.setattr("spend_watchdog.targets.ec2.target.MOST_PATIENCE", 2)
+    monkeypatch.setattr("spend_watchdog.targets.ec2.target.LONG_WAIT", 2)
     fleet = Fleet()
     aws.on(
         "*", lambda call: fleet.answer(call) or (call.error("AccessDenied") if "Regions" not in call.action else None)

@@ -1,5 +1,6 @@
 """A scratch machine on which the product runs through its command line, with its clock held at a given time."""
 
+import ctypes
 import glob
 import json
 import os
@@ -32,7 +33,14 @@ RESTARTED = "2026-03-10T12:45:00Z"
 SOURCES = 11  # In config.yaml.
 LOGS = "**/*.jsonl*"
 DUMP = "state/watchdog.sql"
+LIBC = ctypes.CDLL(None)
+PR_SET_PDEATHSIG = 1
 HTTP = build_opener(ProxyHandler({}))
+
+
+def die_with_the_test():
+    """Run in a new child. A paused process never ends by itself, so a test run that is killed would leave it."""
+    LIBC.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def free_port():
@@ -51,7 +59,14 @@ class Machine:
         self._python_path = [CLOCK, checkout / "watchdog"] if checkout else [CLOCK]
         self._agent_name = f"agent-{secrets.token_hex(6)}"  # The process target selects this name alone.
         line = [self._agent_name, "600"]
-        self.agent = psutil.Popen(line, executable="sleep", start_new_session=True, stdout=DEVNULL, stderr=DEVNULL)
+        self.agent = psutil.Popen(
+            line,
+            executable="sleep",
+            start_new_session=True,
+            preexec_fn=die_with_the_test,
+            stdout=DEVNULL,
+            stderr=DEVNULL,
+        )
         self.set_clock(CRASHED)
 
     @classmethod
@@ -159,7 +174,9 @@ class Machine:
         """Start the daemon, and wait until it has read every source."""
         self.set_clock(when)
         with open(self.root / "daemon.log", "ab") as log:
-            self.daemon = subprocess.Popen(self.command("run"), env=self.environment(), cwd=self.root, stderr=log)
+            self.daemon = subprocess.Popen(
+                self.command("run"), env=self.environment(), cwd=self.root, stderr=log, preexec_fn=die_with_the_test
+            )
         self.until(lambda: self.samples("source_last_read_timestamp_seconds") == [seconds(when)] * SOURCES)
 
     def stop(self, number=signal.SIGTERM):

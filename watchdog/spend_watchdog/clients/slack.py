@@ -16,7 +16,9 @@ _PLAIN: dict[str, Any] = {"mrkdwn": False, "unfurl_links": False, "unfurl_media"
 def post_to_webhook(url: str, text: str) -> None:
     from slack_sdk.webhook import WebhookClient
 
-    conceal(urlsplit(url).path)  # Here, before an answer that quotes it is cut short.
+    path = urlsplit(url).path
+    for secret in (path, path.rpartition("/")[2]):  # Here, before an answer that quotes one is cut short.
+        conceal(secret)
     # No retry handlers: the outbox retries, and the SDK's own would send duplicates.
     client = WebhookClient(url, timeout=_TIMEOUT, retry_handlers=[])
     try:

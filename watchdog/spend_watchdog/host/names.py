@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from spend_watchdog.host.processes import Proc
+from spend_watchdog.host.processes import ProcessInfo
 
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "csh", "tcsh")
 _COMM_LENGTH = 15  # The kernel cuts a name here, so one this long may be the start of another.
@@ -29,7 +29,7 @@ _INTERPRETERS = {
 }
 
 
-def names_of(proc: Proc) -> list[str]:
+def names_of(proc: ProcessInfo) -> list[str]:
     """The most telling one first."""
     argv = proc.argv()
     program = os.path.basename(argv[0]) if argv else ""
@@ -38,14 +38,14 @@ def names_of(proc: Proc) -> list[str]:
     return [name for name in names if name]
 
 
-def label(proc: Proc) -> str:
+def label(proc: ProcessInfo) -> str:
     """Without its arguments, which may hold a key or a prompt."""
     name = next(iter(names_of(proc)), proc.comm)
     return f"{name.split(' ')[0][:60]}[{proc.pid}]"
 
 
 def is_owners_command(argv: Sequence[str]) -> bool:
-    """Such as `sudo spend-watchdog resume workers`, whose words may well fit the agent's pattern."""
+    """Whether it is a command such as `sudo spend-watchdog resume workers`, which may fit the agent's pattern."""
     words = [os.path.basename(word) for word in argv]
     if words[:1] == ["sudo"]:
         del words[0]

@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path
 
-from spend_watchdog.host.processes import Proc, Table
+from spend_watchdog.host.processes import ProcessInfo, Table
 
 # File times and start times are each kept to about a hundredth of a second.
 _CLOCK_GRAIN = 0.02
@@ -14,7 +14,7 @@ class NotSelected(Exception):
     """Why the file selects nothing."""
 
 
-def process_in(path: Path, table: Table) -> Proc:
+def process_in(path: Path, table: Table) -> ProcessInfo:
     """Raises OSError if the file is there but cannot be read."""
     if path.is_symlink():
         raise NotSelected("it is a symbolic link, which could point at any other pidfile")

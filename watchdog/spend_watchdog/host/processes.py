@@ -19,7 +19,7 @@ _PAGE = 4096
 _STATES: dict[str, str] = {psutil.STATUS_STOPPED: "T", psutil.STATUS_ZOMBIE: "Z", psutil.STATUS_DISK_SLEEP: "D"}
 
 
-class Proc(NamedTuple):
+class ProcessInfo(NamedTuple):
     pid: int
     start: float  # Seconds since boot on Linux, else since the epoch. With the pid, this is its identity.
     parent: int
@@ -63,7 +63,8 @@ class Proc(NamedTuple):
         return time.time() - (time.clock_gettime(time.CLOCK_BOOTTIME) - self.start)
 
 
-Table = dict[int, Proc]
+Table = dict[int, ProcessInfo]
+Proc = ProcessInfo
 
 
 def scan() -> Table:
@@ -71,7 +72,7 @@ def scan() -> Table:
     return {pid: proc for pid in psutil.pids() if (proc := look_up(pid))}
 
 
-def look_up(pid: int) -> Proc | None:
+def look_up(pid: int) -> ProcessInfo | None:
     """None if it is gone, or dead and only waiting to be reaped."""
     try:
         return _from_proc(pid) if HAS_PROC else _from_psutil(pid)
@@ -93,13 +94,13 @@ def allow_many_handles() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def is_alive(proc: Proc) -> bool:
+def is_alive(proc: ProcessInfo) -> bool:
     """False too if its pid now belongs to another process."""
     now = look_up(proc.pid)
     return now is not None and now.key == proc.key
 
 
-def send(proc: Proc, number: int) -> bool:
+def send(proc: ProcessInfo, number: int) -> bool:
     """Signal this process, and no later one with its pid. False if that is not permitted."""
     pidfd = None
     with suppress(OSError):
@@ -131,14 +132,14 @@ def _read(pid: int, name: str) -> bytes:
         os.close(descriptor)
 
 
-def _from_proc(pid: int) -> Proc | None:
+def _from_proc(pid: int) -> ProcessInfo | None:
     before, _, after = _read(pid, "stat").rpartition(b") ")
     fields = after.split(maxsplit=20)
     # A process whose main thread has ended reads as a zombie while its other threads run on.
     if len(fields) < 20 or (fields[0] in b"ZX" and int(fields[17]) <= 1):
         return None
     state = fields[0].decode()
-    return Proc(
+    return ProcessInfo(
         pid=pid,
         start=int(fields[19]) / os.sysconf("SC_CLK_TCK"),
         parent=int(fields[1]),
@@ -155,7 +156,7 @@ def _state_of_threads(pid: int) -> str:
     return "T" if b"T" in states else "R"
 
 
-def _from_psutil(pid: int) -> Proc | None:
+def _from_psutil(pid: int) -> ProcessInfo | None:
     process = psutil.Process(pid)
     with process.oneshot():
         state = _STATES.get(process.status(), "R")
@@ -165,4 +166,4 @@ def _from_psutil(pid: int) -> Proc | None:
         if state == "Z" or start is None:
             return None
         group, session = os.getpgid(pid), os.getsid(pid)
-        return Proc(pid, start, process.ppid(), group, session, state, process.name(), pid == 0)
+        return ProcessInfo(pid, start, process.ppid(), group, session, state, process.name(), pid == 0)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from spend_watchdog.host import children
-from spend_watchdog.host.processes import Proc, Table
+from spend_watchdog.host.processes import ProcessInfo, Table
 
 _SYSTEM_FOLDERS = ("/usr/", "/sbin/", "/bin/", "/nix/store/")
 _SSHD = ("sshd", "sshd-session", "sshd-auth")
@@ -19,7 +19,7 @@ class Protection:
             while pid in table and (pid := table[pid].parent) not in self._own:
                 self._own[pid] = "it is an ancestor of the watchdog"
 
-    def reason(self, proc: Proc) -> str | None:
+    def reason(self, proc: ProcessInfo) -> str | None:
         if proc.pid == 1 or proc.kernel:
             return "it is part of the system"
         if proc.pid in children.helpers:
@@ -28,13 +28,13 @@ class Protection:
             return "it is the system's sshd"
         return self._own.get(proc.pid)
 
-    def _is_system_sshd(self, proc: Proc) -> bool:
+    def _is_system_sshd(self, proc: ProcessInfo) -> bool:
         """The listener runs as root, and each connection's process is a child of one that does."""
         parent = self._table.get(proc.parent)
         return _is_sshd(proc) and (proc.uid() == 0 or bool(parent and _is_sshd(parent) and parent.uid() == 0))
 
 
-def _is_sshd(proc: Proc) -> bool:
+def _is_sshd(proc: ProcessInfo) -> bool:
     if proc.comm not in _SSHD:
         return False
     exe = proc.exe()  # Unreadable for another user's process, unless the watchdog is root.

@@ -13,7 +13,7 @@ from threading import Event
 from spend_watchdog.core.ports import Outcome
 from spend_watchdog.host import processes
 from spend_watchdog.host.names import SHELLS, label
-from spend_watchdog.host.processes import Proc, Table
+from spend_watchdog.host.processes import ProcessInfo, Table
 from spend_watchdog.host.protection import Protection
 
 _FREEZE_FOR = 2
@@ -26,14 +26,14 @@ _GRACE_RESCAN = 0.1
 class Tree:
     """Its members are the roots, their descendants, and the orphans of any group or session that one leads."""
 
-    def __init__(self, roots: Callable[[Table], Iterable[Proc]], watchdogs: Sequence[int] = ()) -> None:
+    def __init__(self, roots: Callable[[Table], Iterable[ProcessInfo]], watchdogs: Sequence[int] = ()) -> None:
         self._roots = roots
         self._watchdogs = watchdogs
-        self._seen: dict[tuple[int, float], Proc] = {}
-        self._signalled: dict[tuple[int, float], Proc] = {}
+        self._seen: dict[tuple[int, float], ProcessInfo] = {}
+        self._signalled: dict[tuple[int, float], ProcessInfo] = {}
         self._labels: dict[tuple[int, float], str] = {}
         self._refused: set[tuple[int, float]] = set()
-        self.spared: dict[Proc, str] = {}
+        self.spared: dict[ProcessInfo, str] = {}
 
     def __enter__(self) -> "Tree":
         return self
@@ -41,22 +41,22 @@ class Tree:
     def __exit__(self, *error: object) -> None:
         pass
 
-    def include(self, procs: Iterable[tuple[Proc, str]]) -> None:
+    def include(self, procs: Iterable[tuple[ProcessInfo, str]]) -> None:
         """Members from an earlier look, with their labels. They stay members if their root has ended since."""
         for proc, name in procs:
             self._seen[proc.key], self._labels[proc.key] = proc, name
 
-    def members(self) -> list[Proc]:
+    def members(self) -> list[ProcessInfo]:
         """From a fresh scan, parents before their children."""
         table = processes.scan()
         protection = Protection(table, self._watchdogs)
-        linked: defaultdict[int, list[Proc]] = defaultdict(list)
+        linked: defaultdict[int, list[ProcessInfo]] = defaultdict(list)
         for proc in table.values():
             for pid in {proc.parent, proc.group, proc.session} - {proc.pid}:
                 linked[pid].append(proc)
-        # A member that has died still leads its group, and its pid is not reused while that has members.
+        # Dead members are kept to find their orphans. A pid is not reused while its process group has members.
         known = [table.get(proc.pid, proc) for proc in self._seen.values() if table.get(proc.pid, proc).key == proc.key]
-        # Whether a member would also fit as a root changes nothing, and names are the slow part of a scan.
+        # Known members skip the selectors, since reading names is the slow part of a scan.
         others = {pid: proc for pid, proc in table.items() if proc.key not in self._seen}
         queue, found = [*self._roots(others), *known], {}
         self.spared = {}
@@ -82,7 +82,7 @@ class Tree:
                 return
 
     def kill(self, cancelled: Event) -> Outcome:
-        frozen: list[Proc] = []
+        frozen: list[ProcessInfo] = []
         try:
             self._freeze(cancelled, frozen.extend)
         finally:
@@ -102,7 +102,7 @@ class Tree:
                 outcome.survivors.append(self._why_not(proc, "still there after SIGKILL, perhaps stuck in disk I/O"))
         return outcome
 
-    def pause(self, cancelled: Event, before: Callable[[list[Proc]], None]) -> Outcome:
+    def pause(self, cancelled: Event, before: Callable[[list[ProcessInfo]], None]) -> Outcome:
         """`before` gets each batch before it is paused. A process that someone else has paused is left alone."""
         outcome = Outcome()
         for proc in self._freeze(cancelled, before, leave_paused=True):
@@ -115,21 +115,24 @@ class Tree:
                 outcome.stopped.append(self.label(proc))
         return outcome
 
-    def label(self, proc: Proc) -> str:
+    def label(self, proc: ProcessInfo) -> str:
         if proc.key not in self._labels:
             self._labels[proc.key] = label(proc)
         return self._labels[proc.key]
 
     def _freeze(
-        self, cancelled: Event, before: Callable[[list[Proc]], None] = lambda batch: None, leave_paused: bool = False
-    ) -> list[Proc]:
-        frozen: dict[tuple[int, float], Proc] = {}
+        self,
+        cancelled: Event,
+        before: Callable[[list[ProcessInfo]], None] = lambda batch: None,
+        leave_paused: bool = False,
+    ) -> list[ProcessInfo]:
+        frozen: dict[tuple[int, float], ProcessInfo] = {}
         end, quiet = time.monotonic() + _FREEZE_FOR, 0
         while quiet < _QUIET_ROUNDS and time.monotonic() < end and not cancelled.is_set():
             members = self.members()
             new = [proc for proc in members if proc.key not in frozen and not (leave_paused and proc.paused)]
-            restless = [proc for proc in members if not proc.paused and proc.key not in self._refused]
-            if not new and not restless:
+            unpaused = [proc for proc in members if not proc.paused and proc.key not in self._refused]
+            if not new and not unpaused:
                 break
             if new:
                 before(new)
@@ -137,25 +140,25 @@ class Tree:
             else:
                 time.sleep(0.001)
             quiet = 0 if new else quiet + 1
-            self._send([*new, *(proc for proc in restless if proc not in new)], signal.SIGSTOP)
+            self._send([*new, *(proc for proc in unpaused if proc not in new)], signal.SIGSTOP)
         return list(frozen.values())
 
-    def _send(self, procs: Sequence[Proc], number: int) -> None:
+    def _send(self, procs: Sequence[ProcessInfo], number: int) -> None:
         for proc in procs:
             self._signalled[proc.key] = proc
             self.label(proc)  # While it can still be read.
             if not processes.send(proc, number):
                 self._refused.add(proc.key)
 
-    def _why_not(self, proc: Proc, otherwise: str) -> str:
+    def _why_not(self, proc: ProcessInfo, otherwise: str) -> str:
         return f"{self.label(proc)}: {not_permitted(proc) if proc.key in self._refused else otherwise}"
 
 
-def not_permitted(proc: Proc) -> str:
+def not_permitted(proc: ProcessInfo) -> str:
     return f"not permitted, since it runs as uid {proc.uid()} and the watchdog lacks CAP_KILL"
 
 
-def _belongs_to(member: Proc, other: Proc, table: Table) -> bool:
+def _belongs_to(member: ProcessInfo, other: ProcessInfo, table: Table) -> bool:
     if other.start < member.start:
         return False  # The link is to an earlier process with the same pid, or it joined the group from outside.
     if member.pid in (other.parent, other.session):

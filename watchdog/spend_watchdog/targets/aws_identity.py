@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 from spend_watchdog.clients.aws import iam
 from spend_watchdog.clients.aws.account import AwsAccount, shared_account
 from spend_watchdog.clients.aws.errors import AwsFailure, code_of
-from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE, MOST_PATIENCE
-from spend_watchdog.clients.aws.iam import Principal, Switch
+from spend_watchdog.clients.aws.fanout import LONG_WAIT, SHORT_WAIT
+from spend_watchdog.clients.aws.iam import Credential, Principal
 from spend_watchdog.clients.aws.settings import AccountSettings
 from spend_watchdog.config.settings import Config, Runaway, TargetSettings
 from spend_watchdog.config.traits import Effect
@@ -71,11 +71,11 @@ class IdentityTarget(Target):
         account, found = self._settings.account(), Found()
         principals, own = self._principals()
         found.problems += [f"{principal} is the watchdog's own identity, so it is left alone" for principal in own]
-        questions = [(principal, what) for principal in principals for what in iam.kinds_of_switch(principal)]
-        answers = in_parallel(questions, lambda asked: iam.switches(account, *asked), MOST_PATIENCE)
+        questions = [(principal, what) for principal in principals for what in iam.kinds_of_credential(principal)]
+        answers = in_parallel(questions, lambda asked: iam.credentials(account, *asked), LONG_WAIT)
         for (principal, what), answer in answers.items():
             if not isinstance(answer, Failure):
-                found.resources += [_resource(switch, live) for switch, live in answer.items()]
+                found.resources += [_resource(credential, live) for credential, live in answer.items()]
             elif code_of(answer) == "NoSuchEntity":
                 found.problems.append(f"account {principal.account} has no {principal}")
             elif what == "Bedrock key":
@@ -87,18 +87,18 @@ class IdentityTarget(Target):
 
     def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
         sweep.hold([(resource, self._undo_data(resource.detail)) for resource in resources])
-        switches: dict[Principal, list[Switch]] = {}
+        credentials: dict[Principal, list[Credential]] = {}
         for resource in resources:
-            switches.setdefault(resource.detail.principal, []).append(resource.detail)
+            credentials.setdefault(resource.detail.principal, []).append(resource.detail)
         outcome = Outcome()
-        results = in_parallel(switches, lambda principal: self._cut(switches[principal], sweep), MOST_PATIENCE)
+        results = in_parallel(credentials, lambda principal: self._disable(credentials[principal], sweep), LONG_WAIT)
         for resource in resources:
             result = results[resource.detail.principal]
             if not (why := result if isinstance(result, Failure) else result.get(resource.detail)):
                 outcome.stopped.append(resource.label)
                 continue
             outcome.survivors.append(f"{resource.label}: {why}")
-            # The owner may now do it by hand, and a resume must not undo that.
+            # If AWS refused, drop the hold: the owner may now disable it by hand, and a resume must not undo that.
             refused = why is not result and isinstance(why, AwsFailure) and (why.denied or why.code in _REFUSALS)
             if refused and resource.id not in sweep.holds and not self._is_shared(resource.detail.principal):
                 outcome.untouched.append(resource.id)
@@ -107,12 +107,12 @@ class IdentityTarget(Target):
     def undo(self, hold: Hold) -> None:
         data = hold.undo
         account = shared_account(data["profile"], data["role_arn"])
-        switch = Switch(Principal(*data["principal"]), data["what"], data["id"])
+        credential = Credential(Principal(*data["principal"]), data["what"], data["id"])
         # The same name in another account is somebody else.
-        if (found := iam.caller(account).account) != switch.principal.account:
-            raise Failure(f"it is in account {switch.principal.account}, and the credentials are now for {found}")
+        if (found := iam.caller(account).account) != credential.principal.account:
+            raise Failure(f"it is in account {credential.principal.account}, and the credentials are now for {found}")
         try:
-            switch.restore(account)
+            credential.restore(account)
         except Failure as failure:
             if code_of(failure) != "NoSuchEntity":
                 raise
@@ -120,7 +120,7 @@ class IdentityTarget(Target):
     def probe(self) -> list[Finding]:
         account, findings = self._settings.account(), []
         principals, _ = self._principals()
-        for principal, result in in_parallel(principals, partial(self._simulate, account), MOST_PATIENCE).items():
+        for principal, result in in_parallel(principals, partial(self._simulate, account), LONG_WAIT).items():
             if isinstance(result, Failure):
                 actions = ", ".join(iam.actions_needed(principal))
                 findings.append(Finding("warning", f"{actions}: unproven for {principal}, because {result}"))
@@ -138,16 +138,16 @@ class IdentityTarget(Target):
         named = [me._replace(kind="user", name=name) for name in settings.users]
         named += [me._replace(kind="role", name=name) for name in settings.roles]
         unique = {principal.key: principal for principal in named}
-        own = {me.key, *(principal.key for principal in self._other_selves())}
+        own = {me.key, *(principal.key for principal in self._own_principals())}
         return [p for key, p in unique.items() if key not in own], [p for key, p in unique.items() if key in own]
 
-    def _other_selves(self) -> list[Principal]:
-        """Whom the config's other AWS parts work as, and whose credentials any role is assumed with."""
+    def _own_principals(self) -> list[Principal]:
+        """The principals that the config's other AWS parts sign in as, and those that assume their roles."""
         parts: tuple[object, ...] = (*self._config.sources.values(), *self._config.targets.values(), self._settings)
         accounts = {part.account() for part in parts if isinstance(part, AccountSettings)}
         accounts.update([source for account in accounts for source in account.source_accounts()])
-        # Credentials that do not work must not hold up the stop. What they last said stands.
-        for account, answer in in_parallel(accounts - {self._settings.account()}, iam.caller, LEAST_PATIENCE).items():
+        # Credentials that do not work must not hold up the stop. Their last known principal is used.
+        for account, answer in in_parallel(accounts - {self._settings.account()}, iam.caller, SHORT_WAIT).items():
             if not isinstance(answer, Failure):
                 self._callers[account] = answer
         return [*self._callers.values(), *(Principal.of(arn) for account in accounts if (arn := account.role()))]
@@ -160,22 +160,22 @@ class IdentityTarget(Target):
             if isinstance(other, IdentitySettings) and other is not self._settings
         )
 
-    def _undo_data(self, switch: Switch) -> dict[str, Any]:
-        credentials = {"profile": self._settings.profile, "role_arn": self._settings.role_arn}
-        return credentials | {"principal": list(switch.principal), "what": switch.what, "id": switch.id}
+    def _undo_data(self, credential: Credential) -> dict[str, Any]:
+        signed_in = {"profile": self._settings.profile, "role_arn": self._settings.role_arn}
+        return signed_in | {"principal": list(credential.principal), "what": credential.what, "id": credential.id}
 
-    def _cut(self, switches: list[Switch], sweep: Sweep) -> dict[Switch, Failure]:
+    def _disable(self, credentials: list[Credential], sweep: Sweep) -> dict[Credential, Failure]:
         """Give those that are still live, and why."""
         account, live = self._settings.account(), {}
-        for switch in switches:
+        for credential in credentials:
             try:
                 if sweep.cancelled.is_set():
                     raise Failure("the sweep was called off")
-                switch.cut(account)
+                credential.disable(account)
             except Failure as failure:
-                live[switch] = failure
-        accepted = [switch for switch in switches if switch not in live]
-        unconfirmed = read_back(lambda: [s for s in accepted if s.is_live(account)], not_, _READ_BACK_PAUSES)
+                live[credential] = failure
+        accepted = [credential for credential in credentials if credential not in live]
+        unconfirmed = read_back(lambda: [each for each in accepted if each.is_live(account)], not_, _READ_BACK_PAUSES)
         return live | dict.fromkeys(unconfirmed, Failure("AWS accepted the change, but does not show it"))
 
     def _simulate(self, account: AwsAccount, principal: Principal) -> dict[str, bool]:
@@ -191,5 +191,5 @@ class IdentityTarget(Target):
         return {result["EvalActionName"]: result["EvalDecision"] == "allowed" for result in results}
 
 
-def _resource(switch: Switch, live: bool) -> Resource:
-    return Resource(f"iam:{switch.principal.key}/{switch.id or 'deny'}", str(switch), live, switch)
+def _resource(credential: Credential, live: bool) -> Resource:
+    return Resource(f"iam:{credential.principal.key}/{credential.id or 'deny'}", str(credential), live, credential)

@@ -19,7 +19,7 @@ from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, 
 from spend_watchdog.core.state import Hold
 from spend_watchdog.host import cgroups, pidfile, processes
 from spend_watchdog.host.names import is_owners_command, label, names_of
-from spend_watchdog.host.processes import Proc, Table
+from spend_watchdog.host.processes import ProcessInfo, Table
 from spend_watchdog.host.tree import Tree, not_permitted
 from spend_watchdog.store import folder
 
@@ -122,7 +122,7 @@ class ProcessTarget(Target):
         tree = self._tree(Found())
         tree.include((resource.detail, resource.label) for resource in resources)
 
-        def hold(batch: list[Proc]) -> None:
+        def hold(batch: list[ProcessInfo]) -> None:
             boot = processes.boot_id()
             sweep.hold(
                 [(Resource(_id(p), tree.label(p)), {"pid": p.pid, "start": p.start, "boot": boot}) for p in batch]
@@ -151,13 +151,13 @@ class ProcessTarget(Target):
         return [Finding("fault", f"{label(proc)}: {not_permitted(proc)}") for proc in refused[:_MOST_SPARED_NAMED]]
 
     def _tree(self, remarks: Found, pursued: frozenset[str] = frozenset()) -> Tree:
-        def roots(table: Table) -> list[Proc]:
+        def roots(table: Table) -> list[ProcessInfo]:
             # A survivor whose root has died no longer fits any selector, and is still the agent's.
             return [*self._roots(table, remarks), *(proc for proc in table.values() if _id(proc) in pursued)]
 
         return Tree(roots, daemons(self._state_dir))
 
-    def _roots(self, table: Table, remarks: Found) -> list[Proc]:
+    def _roots(self, table: Table, remarks: Found) -> list[ProcessInfo]:
         """Those that fit every selector, the cheapest test first."""
         settings = self._settings
         procs = list(table.values())
@@ -193,11 +193,11 @@ def daemons(state_dir: Path) -> list[int]:
     return []
 
 
-def _id(proc: Proc) -> str:
+def _id(proc: ProcessInfo) -> str:
     return f"process {processes.boot_id()} {proc.pid} {proc.start}"
 
 
-def _matches(pattern: Pattern, proc: Proc, remarks: Found) -> bool:
+def _matches(pattern: Pattern, proc: ProcessInfo, remarks: Found) -> bool:
     argv = proc.argv()
     try:
         # An agent gains nothing by posing as `resume`: it could as well pose as anything else that does not match.

@@ -20,8 +20,8 @@ K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 GRACE = 1.0  # How long an urgent answer waits for the others.
-LEAST_PATIENCE = 5.0
-MOST_PATIENCE = 30.0
+SHORT_WAIT = 5.0
+LONG_WAIT = 30.0
 _LONGEST_ROUND = MINUTE
 _STALE = 2 * MINUTE  # An answer to an older question no longer says what runs now.
 _MOST_STUCK = 3  # Threads for one key. They cannot be killed.
@@ -42,14 +42,14 @@ class _Job(Generic[T]):
 
 
 class Fanout(Generic[K, T]):
-    """A round ends when all have answered, soon after an urgent answer, or after `patience` without any.
+    """A round ends when all have answered, soon after an urgent answer, or after `timeout` without any.
 
-    While none has ever answered, the slowness is no one region's, and it waits for `at_first`.
+    Until the first answer ever, the whole connection may be slow, so it waits for `first_timeout`.
     """
 
-    def __init__(self, patience: float, at_first: float = MOST_PATIENCE) -> None:
-        self._patience = max(LEAST_PATIENCE, min(patience, MOST_PATIENCE))
-        self._at_first = at_first
+    def __init__(self, timeout: float, first_timeout: float = LONG_WAIT) -> None:
+        self._timeout = max(SHORT_WAIT, min(timeout, LONG_WAIT))
+        self._first_timeout = first_timeout
         self._jobs: dict[K, _Job[T]] = {}
         self._stuck: defaultdict[K, list[Future[T]]] = defaultdict(list)
 
@@ -63,7 +63,7 @@ class Fanout(Generic[K, T]):
         jobs = {key: self._job(key, work) for key in keys}
         found: Round[K, T] = Round()
         began = time.monotonic()
-        give_up, hurry = began + max(self._patience, self._at_first), float("inf")
+        give_up, hurry = began + max(self._timeout, self._first_timeout), float("inf")
         while True:
             now = time.monotonic()
             for key in [key for key, job in jobs.items() if job.future.done()]:
@@ -71,8 +71,8 @@ class Fanout(Generic[K, T]):
                 if isinstance(answer := result_of(jobs.pop(key).future), Failure):
                     found.failures[key] = answer
                     continue
-                found.answers[key], self._at_first = answer, 0
-                give_up = min(now + self._patience, began + _LONGEST_ROUND)
+                found.answers[key], self._first_timeout = answer, 0
+                give_up = min(now + self._timeout, began + _LONGEST_ROUND)
                 hurry = min(hurry, now + GRACE) if urgent(key, answer) else hurry
             awaited = [job.future for job in jobs.values() if not job.late]
             if not awaited or now >= min(give_up, hurry):

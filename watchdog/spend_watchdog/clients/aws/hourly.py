@@ -17,7 +17,7 @@ from spend_watchdog.core.units import DAY, HOUR, MINUTE, micros
 
 # The Pricing API is served from three regions only, whichever region is priced.
 _PRICING_REGION = "us-east-1"
-_PATIENCE = 8
+_WAIT = 8
 _AT_ONCE = 8
 _RETRY_AFTER = 5 * MINUTE
 _LOWEST_PRICE = 100  # Micro-dollars. Anything less is a placeholder, as the $0.00 of a reserved product is.
@@ -59,7 +59,7 @@ class PriceList:
     def __init__(self, account: AwsAccount) -> None:
         self._account = account
         self._turns = Semaphore(_AT_ONCE)
-        self._fanout: Fanout[Offer, int] = Fanout(_PATIENCE, at_first=_PATIENCE)
+        self._fanout: Fanout[Offer, int] = Fanout(_WAIT, first_timeout=_WAIT)
         self._failed: dict[Offer, tuple[float, str]] = {}
         self.quotes: dict[Offer, Quote] = {}
 
@@ -108,7 +108,7 @@ class PriceList:
         else:
             wanted["operation"] = offer.operation
         filters = [{"Type": "TERM_MATCH", "Field": name, "Value": value} for name, value in wanted.items()]
-        # Where several licence models match, the dearest is the one that includes the licence.
+        # Where several licence models match, the most expensive is the one that includes the licence.
         for text in self._account.items(
             "pricing:GetProducts", "PriceList", _PRICING_REGION, ServiceCode="AmazonEC2", Filters=filters
         ):

@@ -1,4 +1,4 @@
-"""IAM users and roles, and the switches that cut one off."""
+"""IAM users and roles, and the credentials that let one in."""
 
 import json
 from collections.abc import Sequence
@@ -71,8 +71,8 @@ def arn_of(account: AwsAccount, principal: Principal) -> str:
 
 
 @dataclass(frozen=True)
-class Switch:
-    """One key of a user, or the deny policy of a user or role."""
+class Credential:
+    """One key of a user, or all sessions of a user or role, which a deny policy disables."""
 
     principal: Principal
     what: str
@@ -83,9 +83,9 @@ class Switch:
 
     def is_live(self, account: AwsAccount) -> bool:
         """Whether it still lets the principal in."""
-        return switches(account, self.principal, self.what).get(self, False)
+        return credentials(account, self.principal, self.what).get(self, False)
 
-    def cut(self, account: AwsAccount) -> None:
+    def disable(self, account: AwsAccount) -> None:
         if self.what != DENY:
             self._set(account, "Inactive")
             return
@@ -105,7 +105,7 @@ class Switch:
         if self.what == DENY:
             for policy in _attached_denials(account, self.principal):
                 account.call(_POLICY_ACTIONS[self.principal.kind][2], PolicyArn=policy, **self.principal.param)
-        elif switches(account, self.principal, self.what).get(self) is False:
+        elif credentials(account, self.principal, self.what).get(self) is False:
             self._set(account, "Active")
 
     def _set(self, account: AwsAccount, status: str) -> None:
@@ -113,24 +113,24 @@ class Switch:
         account.call(update, Status=status, **{id_name: self.id}, **self.principal.param)
 
 
-def kinds_of_switch(principal: Principal) -> Sequence[str]:
+def kinds_of_credential(principal: Principal) -> Sequence[str]:
     """The policy comes first: with it in place, the agent can make no new key."""
     return (DENY, *_KEY_ACTIONS) if principal.kind == "user" else (DENY,)
 
 
 def actions_needed(principal: Principal) -> list[str]:
-    """To cut the principal off, and to restore it."""
+    """To disable the principal, and to restore it."""
     keys = [actions[3] for actions in _KEY_ACTIONS.values() if principal.kind == "user"]
     return [*_POLICY_ACTIONS[principal.kind][1:], *keys]
 
 
-def switches(account: AwsAccount, principal: Principal, what: str) -> dict[Switch, bool]:
+def credentials(account: AwsAccount, principal: Principal, what: str) -> dict[Credential, bool]:
     """Those of one kind, and whether each is live."""
     if what == DENY:
-        return {Switch(principal, DENY): not _attached_denials(account, principal)}
+        return {Credential(principal, DENY): not _attached_denials(account, principal)}
     action, where, id_name, _ = _KEY_ACTIONS[what]
     return {
-        Switch(principal, what, key[id_name]): key["Status"] == "Active"
+        Credential(principal, what, key[id_name]): key["Status"] == "Active"
         for key in account.items(action, where, **principal.param)
         if "bedrock" in key.get("ServiceName", "bedrock") and key["Status"] != "Expired"
     }

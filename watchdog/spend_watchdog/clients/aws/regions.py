@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Generic, TypeVar
 
 from spend_watchdog.clients.aws.account import AwsAccount
-from spend_watchdog.clients.aws.fanout import GRACE, MOST_PATIENCE, Fanout
+from spend_watchdog.clients.aws.fanout import GRACE, LONG_WAIT, Fanout
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import listed
 from spend_watchdog.core.units import MINUTE
@@ -45,7 +45,7 @@ class _Enabled:
         if isinstance(result_of(asked[0]), Failure) and not home.startswith(("cn-", "us-gov-", "eusc-")):
             asked.append(spawn(lambda: self._ask("us-west-2" if home == "us-east-1" else "us-east-1")))
         with suppress(TimeoutError):
-            for future in as_completed(asked, MOST_PATIENCE):
+            for future in as_completed(asked, LONG_WAIT):
                 if not isinstance(names := result_of(future), Failure):
                     self._names = names
                     return
@@ -69,7 +69,7 @@ class RegionScan(Generic[T]):
 
     def __init__(self, chosen: Sequence[str] | None, every: float) -> None:
         self._chosen = list(dict.fromkeys(chosen or ()))
-        self._fanout: Fanout[str, T] = Fanout(patience=every)
+        self._fanout: Fanout[str, T] = Fanout(timeout=every)
         self.regions: list[str] = []
         self.failures: dict[str, Failure] = {}
         self.pending: list[str] = []

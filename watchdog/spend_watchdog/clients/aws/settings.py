@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import combinations
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from spend_watchdog.clients.aws.account import AwsAccount, shared_account
-from spend_watchdog.config.settings import Settings, SourceSettings
+from spend_watchdog.clients.aws.iam import caller
+from spend_watchdog.config.settings import Config, Settings, SourceSettings
 from spend_watchdog.config.traits import Needs
 from spend_watchdog.config.values import Many, Text, Words, typed
+from spend_watchdog.core.errors import Failure
+from spend_watchdog.core.ports import Finding
 
 ANY_VALUE = "*"
 
@@ -69,7 +74,7 @@ class AccountSettings(Settings):
 
 
 class AwsSourceSettings(AccountSettings, SourceSettings):
-    """`vendors` is for other kinds of source to compare with: AWS's own know better what they share."""
+    """Two AWS sources are compared by account and region below, and not by `vendors` as other types are."""
 
     def overlap(self, other: SourceSettings) -> Literal["sure", "maybe"] | None:
         return None if isinstance(other, AwsSourceSettings) else super().overlap(other)
@@ -90,3 +95,21 @@ class RegionalSourceSettings(AwsSourceSettings):
 
     def only_regions(self) -> tuple[str, ...]:
         return self.regions or ()
+
+
+def counted_twice(source: RegionalSourceSettings, config: Config) -> list[Finding]:
+    """A warning for each rule that adds `source` to one whose other credentials lead to the same account."""
+    findings = []
+    for rule in config.rules.values():
+        for first, second in combinations(rule.sources, 2):
+            other = config.sources[second]
+            if config.sources[first] is not source or not isinstance(other, RegionalSourceSettings):
+                continue
+            same_credentials = other.model_copy(update={"profile": source.profile, "role_arn": source.role_arn})
+            if source.overlap(other) or not source.overlap(same_credentials):
+                continue  # The config alone shows whether they overlap.
+            with suppress(Failure):  # A source that cannot be read says so itself.
+                if (account := caller(source.account()).account) == caller(other.account()).account:
+                    text = f"{second} also reads account {account}, so in rule {rule.name} what both see counts twice"
+                    findings.append(Finding("warning", text))
+    return findings

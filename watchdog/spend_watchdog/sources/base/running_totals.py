@@ -35,11 +35,11 @@ class RunningTotals(Source):
         self._names = names
         self._account = names.account
         self._lag = lag
-        self._alone = False
+        self._sees_only_itself = False
 
     def read(self, poll: Poll) -> Reading:
         listing, now = self._account.keys(), poll.now
-        self._alone = [key.id for key in listing.keys] == [hashed(self._account.credential.reveal())]
+        self._sees_only_itself = [key.id for key in listing.keys] == [hashed(self._account.credential.reveal())]
         # Readings are numbered, since a clock that steps back could give two of them one time.
         number, last_read = poll.memo.get("readings", 0) + 1, poll.memo.get("read", now)
         reading = Reading(memo={"readings": number, "read": now}, error=listed(listing.problems, 2) or None)
@@ -76,7 +76,7 @@ class RunningTotals(Source):
 
     def probe(self) -> list[Finding]:
         """A credential that was meant to see every key may see only its own, and the provider gives no error."""
-        return [Finding("proven", "it watches 1 key: api_key itself, and no other")] if self._alone else []
+        return [Finding("proven", "it watches 1 key: api_key itself, and no other")] if self._sees_only_itself else []
 
 
 def _missing(poll: Poll, present: set[str]) -> Iterator[tuple[str, KeyTotals]]:

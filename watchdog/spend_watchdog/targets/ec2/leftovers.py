@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from spend_watchdog.clients.aws.account import AwsAccount
-from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE
+from spend_watchdog.clients.aws.fanout import SHORT_WAIT
 from spend_watchdog.clients.aws.instances import Instance
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import counted, listed
 from spend_watchdog.host.threads import in_parallel
-from spend_watchdog.targets.ec2.halt import by_region
+from spend_watchdog.targets.ec2.region_stop import by_region
 
 
 def _load_balancers(account: AwsAccount, region: str) -> list[str]:
@@ -28,7 +28,7 @@ def still_billing(account: AwsAccount, selected: Sequence[Instance]) -> list[str
     """A line for each region that holds one of the `selected` instances."""
     fleets = by_region(selected)
     questions = [(region, kind) for region in fleets for kind in _KINDS]
-    answers = in_parallel(questions, lambda asked: _KINDS[asked[1]](account, asked[0]), LEAST_PATIENCE)
+    answers = in_parallel(questions, lambda asked: _KINDS[asked[1]](account, asked[0]), SHORT_WAIT)
     lines = []
     for region, fleet in fleets.items():
         volumes = sum(instance.volumes for instance in fleet)

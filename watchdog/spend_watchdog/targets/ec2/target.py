@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from spend_watchdog.clients.aws.fanout import LEAST_PATIENCE, MOST_PATIENCE
+from spend_watchdog.clients.aws.fanout import LONG_WAIT, SHORT_WAIT
 from spend_watchdog.clients.aws.hourly import price_list
 from spend_watchdog.clients.aws.instances import Instance, instances
 from spend_watchdog.clients.aws.metadata import own_instance
@@ -22,9 +22,9 @@ from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, 
 from spend_watchdog.core.text import listed
 from spend_watchdog.host.threads import result_of, spawn
 from spend_watchdog.sources.aws_ec2 import Ec2SourceSettings
-from spend_watchdog.targets.ec2.foresight import Foresight, unrelieved
-from spend_watchdog.targets.ec2.halt import Halt, by_region
 from spend_watchdog.targets.ec2.leftovers import still_billing
+from spend_watchdog.targets.ec2.preflight import Preflight, unreachable_limits
+from spend_watchdog.targets.ec2.region_stop import RegionStop, by_region
 
 _NOT_GONE = {"instance-state-name": ("pending", "running", "stopping", "stopped")}
 
@@ -114,7 +114,7 @@ class Ec2Target(Target):
         hurry = bool(sweep.about) and not self._config.dry_run
         host = spawn(lambda: self._host or own_instance())
         listing = self._visit(hurry)
-        wait([host], LEAST_PATIENCE)
+        wait([host], SHORT_WAIT)
         self._host = None if isinstance(own := result_of(host), Failure) else own
         while self._scan.pending and not self._has_work(listing):
             listing += self._visit(hurry, continued=True)
@@ -129,15 +129,15 @@ class Ec2Target(Target):
 
     def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
         outcome, reported = Outcome(), set(self._scan.failures)
-        halts = self._begin([resource.detail for resource in resources], sweep)
+        stops = self._begin([resource.detail for resource in resources], sweep)
         while self._scan.pending and not sweep.cancelled.is_set():
             selected, notes = self._sort_out(self._visit(hurry=True, continued=True))
-            halts |= self._begin([instance for instance in selected if instance.up], sweep)
+            stops |= self._begin([instance for instance in selected if instance.up], sweep)
             self._selected += selected
             outcome.notes += notes
-        wait(halts.values(), MOST_PATIENCE)
-        for halt, future in halts.items():
-            halt.report(outcome, result_of(future))
+        wait(stops.values(), LONG_WAIT)
+        for stop, future in stops.items():
+            stop.report(outcome, result_of(future))
         outcome.survivors += self._scan.unread(besides=reported)
         if outcome.stopped or sweep.first:
             self._leftovers = still_billing(self._settings.account(), self._selected)
@@ -145,12 +145,12 @@ class Ec2Target(Target):
         return outcome
 
     def probe(self) -> list[Finding]:
-        findings = self._foresight().findings()
+        findings = self._preflight().findings()
         for rule in self._config.rules.values():
             targets = [self._config.targets[name] for name in rule.stop]
-            fellows = [target for target in targets if isinstance(target, Ec2TargetSettings)]
-            if rule.measure == "rate" and fellows and fellows[0] is self._settings:
-                findings += unrelieved(rule, self._config, partial(self._within_reach, fellows))
+            ec2_targets = [target for target in targets if isinstance(target, Ec2TargetSettings)]
+            if rule.measure == "rate" and ec2_targets and ec2_targets[0] is self._settings:
+                findings += unreachable_limits(rule, self._config, partial(self._within_reach, ec2_targets))
         return findings
 
     def _visit(self, hurry: bool, continued: bool = False) -> list[Instance]:
@@ -182,20 +182,20 @@ class Ec2Target(Target):
                 spared.setdefault(why, []).append(instance.label)
         return selected, [f"spared, still running ({why}): {listed(names, 10)}" for why, names in spared.items()]
 
-    def _begin(self, running: Sequence[Instance], sweep: Sweep) -> dict[Halt, Future[None]]:
+    def _begin(self, running: Sequence[Instance], sweep: Sweep) -> dict[RegionStop, Future[None]]:
         account, terminate = self._settings.account(), self._settings.action == "stop-or-terminate"
-        halts = [Halt(account, region, fleet, terminate, sweep) for region, fleet in by_region(running).items()]
-        return {halt: spawn(halt.run) for halt in halts}
+        stops = [RegionStop(account, region, fleet, terminate, sweep) for region, fleet in by_region(running).items()]
+        return {stop: spawn(stop.run) for stop in stops}
 
-    def _foresight(self) -> Foresight:
+    def _preflight(self) -> Preflight:
         running = [instance for instance in self._selected if instance.up]
-        return Foresight(self._settings.account(), running, self._settings.action == "stop-or-terminate")
+        return Preflight(self._settings.account(), running, self._settings.action == "stop-or-terminate")
 
-    def _within_reach(self, fellows: Sequence[Ec2TargetSettings]) -> set[str]:
+    def _within_reach(self, ec2_targets: Sequence[Ec2TargetSettings]) -> set[str]:
         """The instances that one of these targets could stop."""
         ids: set[str] = set()
-        for settings in fellows:
+        for settings in ec2_targets:
             target = settings.build(self._config)
             target.find(Sweep())
-            ids |= target._foresight().stoppable()
+            ids |= target._preflight().stoppable()
         return ids

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from spend_watchdog.clients.aws.account import AwsAccount
 from spend_watchdog.clients.aws.errors import AwsFailure, code_of
-from spend_watchdog.clients.aws.fanout import MOST_PATIENCE
+from spend_watchdog.clients.aws.fanout import LONG_WAIT
 from spend_watchdog.clients.aws.instances import Instance, batches
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Gauge
@@ -16,12 +16,12 @@ from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.text import listed
 from spend_watchdog.core.units import quantity
 from spend_watchdog.host.threads import in_parallel
-from spend_watchdog.targets.ec2.halt import GROUP_TAG, by_region
+from spend_watchdog.targets.ec2.region_stop import GROUP_TAG, by_region
 
 _MOST_ASKED = 25  # The costliest of each region. Protection takes a call for each instance.
 
 
-class Foresight:
+class Preflight:
     def __init__(self, account: AwsAccount, running: Sequence[Instance], terminate: bool) -> None:
         self._account = account
         self._fleets = by_region(running)
@@ -32,7 +32,7 @@ class Foresight:
             return [Finding("warning", "ec2:StopInstances is unproven: there is no instance to try it on")]
         findings: list[Finding] = []
         regions: defaultdict[Finding, list[str]] = defaultdict(list)
-        for region, found in in_parallel(self._fleets, lambda r: list(self._region(r)), MOST_PATIENCE).items():
+        for region, found in in_parallel(self._fleets, lambda r: list(self._region(r)), LONG_WAIT).items():
             for finding in [Finding("warning", f"not rehearsed: {found}")] if isinstance(found, Failure) else found:
                 regions[finding].append(region)
         for (kind, text), names in regions.items():
@@ -41,7 +41,7 @@ class Foresight:
 
     def stoppable(self) -> set[str]:
         ids = {instance.id for fleet in self._fleets.values() for instance in fleet}
-        for found in in_parallel(self._fleets, lambda r: list(self._obstacles(r)), MOST_PATIENCE).values():
+        for found in in_parallel(self._fleets, lambda r: list(self._obstacles(r)), LONG_WAIT).values():
             ids -= set() if isinstance(found, Failure) else {instance.id for instance, _ in found}
         return ids
 
@@ -56,7 +56,7 @@ class Foresight:
         for instance, why in self._obstacles(region):
             obstacles[why].append(instance.label)
         yield from (Finding("warning", f"cannot stop {listed(names)}: {why}") for why, names in obstacles.items())
-        yield from self._erasures(region)
+        yield from self._erased_storage(region)
 
     def _dry_run(self, action: str, region: str) -> Finding:
         for batch in batches(self._fleets[region], 100):
@@ -78,7 +78,7 @@ class Foresight:
         return Finding("warning", f"would suspend Auto Scaling for {listed(groups)}; {unproven}")
 
     def _obstacles(self, region: str) -> Iterator[tuple[Instance, str]]:
-        """Instances that are known to refuse. Where AWS will not say, the stop itself will."""
+        """Instances that are known to refuse. One that AWS cannot be asked about is taken to be stoppable."""
         for rank, instance in enumerate(self._fleets[region]):
             if not instance.ebs_root and not self._may_terminate:
                 yield instance, "its root is on instance store, so it can only be terminated"
@@ -97,7 +97,7 @@ class Foresight:
             return None
         return "stop protection is on" if reply.get("DisableApiStop", {}).get("Value") else None
 
-    def _erasures(self, region: str) -> Iterator[Finding]:
+    def _erased_storage(self, region: str) -> Iterator[Finding]:
         fleet = self._fleets[region]
         try:
             erased = {
@@ -115,8 +115,8 @@ class Foresight:
             yield Finding("warning", f"a stop would erase the instance storage of {listed(names)}")
 
 
-def unrelieved(rule: Rule, config: Config, within_reach: Callable[[], set[str]]) -> Iterator[Finding]:
-    """Fault a `rate` rule that would still be over its limit with everything stopped that can be."""
+def unreachable_limits(rule: Rule, config: Config, within_reach: Callable[[], set[str]]) -> Iterator[Finding]:
+    """A fault for a `rate` rule that would still be over its limit after every possible stop."""
     try:
         gauges = [gauge for source in rule.sources for gauge in _running(source, config)]
         if sum(gauge.hourly for gauge in gauges) < rule.limit:

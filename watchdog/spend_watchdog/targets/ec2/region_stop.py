@@ -17,7 +17,7 @@ FLEET_TAGS = ("aws:ec2:fleet-id", "aws:ec2spot:fleet-request-id")
 # With only Launch suspended, a group still terminates the members that it finds stopped.
 _PROCESSES = ("Launch", "Terminate", "HealthCheck", "ReplaceUnhealthy")
 _BATCH = 40  # One call each would meet EC2's rate limit. This many ids also fit in one printed command.
-_GROUP_PATIENCE = 10
+_GROUP_WAIT = 10
 _READ_BACK_PAUSES = (0, 0.5, 1, 2)
 
 
@@ -28,7 +28,7 @@ def by_region(fleet: Iterable[Instance]) -> dict[str, list[Instance]]:
     return regions
 
 
-class Halt:
+class RegionStop:
     """`run` works on a thread of its own. `report` says how far it got, also if it hangs."""
 
     def __init__(
@@ -50,23 +50,23 @@ class Halt:
 
     def run(self) -> None:
         groups = {instance.tags[GROUP_TAG] for instance in self._fleet if GROUP_TAG in instance.tags}
-        failures = in_parallel(groups, self._suspend, _GROUP_PATIENCE)
+        failures = in_parallel(groups, self._suspend, _GROUP_WAIT)
         for instance in self._fleet:
             if failure := failures.get(group := instance.tags.get(GROUP_TAG, "")):
                 why = f"Auto Scaling group {group} would terminate and replace it, and cannot be suspended: {failure}"
                 self._refused[instance.id] = why
-        willing = [instance for instance in self._fleet if instance.id not in self._refused]
-        stubborn: list[Instance] = []
+        eligible = [instance for instance in self._fleet if instance.id not in self._refused]
+        unstoppable: list[Instance] = []
         for state in ("running", "pending"):  # Apart, since a pending one is likely to fail its batch.
-            for batch in batches([i for i in willing if i.ebs_root and i.state == state], _BATCH):
-                stubborn += self._stop(batch)
+            for batch in batches([i for i in eligible if i.ebs_root and i.state == state], _BATCH):
+                unstoppable += self._stop(batch)
                 if hints := self._start_hints(instance for instance in batch if instance.id in self._accepted):
                     self._advise(hints)
-        for instance in [*stubborn, *(instance for instance in willing if not instance.ebs_root)]:
+        for instance in [*unstoppable, *(instance for instance in eligible if not instance.ebs_root)]:
             self._terminate(instance)
         read_back(self._look_for_stopped, self._accepted.issubset, _READ_BACK_PAUSES)
 
-    def report(self, outcome: Outcome, trouble: Failure | None) -> None:
+    def report(self, outcome: Outcome, failure: Failure | None) -> None:
         survivors: dict[str, list[str]] = {}
         for instance in self._fleet:
             if instance.id in self._down:
@@ -74,7 +74,7 @@ class Halt:
                     instance.label + (" by terminating it" if instance.id in self._terminated else "")
                 )
             else:
-                survivors.setdefault(self._why_up(instance, trouble), []).append(instance.label)
+                survivors.setdefault(self._why_up(instance, failure), []).append(instance.label)
         outcome.survivors += [f"{listed(names, 10)}: {why}" for why, names in survivors.items()]
         if terminated := [instance.label for instance in self._fleet if instance.id in self._terminated]:
             outcome.notes.append(f"terminated, since they cannot be stopped: {listed(terminated, 10)}")
@@ -84,12 +84,12 @@ class Halt:
             outcome.notes.append(f"{listed(fleets)} in {self._region} may launch replacements until you delete it")
         outcome.notes += self._notes
 
-    def _why_up(self, instance: Instance, trouble: Failure | None) -> str:
+    def _why_up(self, instance: Instance, failure: Failure | None) -> str:
         if instance.id in self._refused:
             return self._refused[instance.id]
         if instance.id in self._accepted:
-            return f"the stop is unconfirmed: {trouble}" if trouble else "AWS accepted the stop, but it still runs"
-        return str(trouble or "the sweep was called off")
+            return f"the stop is unconfirmed: {failure}" if failure else "AWS accepted the stop, but it still runs"
+        return str(failure or "the sweep was called off")
 
     def _suspend(self, group: str) -> None:
         call, region = self._account.call, self._region
@@ -97,8 +97,8 @@ class Halt:
         for found in reply["AutoScalingGroups"]:
             already = {process["ProcessName"] for process in found.get("SuspendedProcesses", ())}
             if (running := [name for name in _PROCESSES if name not in already]) and not self._cancelled.is_set():
-                # Written down first: afterwards, nothing tells these from the ones that the owner suspended.
-                # Its members come before it, since run in the other order the commands would terminate them.
+                # The hint is saved first, since afterwards these look the same as any that the owner suspended.
+                # The start commands come before it: a group that is resumed terminates its stopped members.
                 members = (i for i in self._fleet if i.tags.get(GROUP_TAG) == group and i.ebs_root and not i.spot)
                 self._advise([*self._start_hints(members), self._group_hint(group, running)])
                 call("autoscaling:SuspendProcesses", region, AutoScalingGroupName=group, ScalingProcesses=running)
@@ -114,7 +114,7 @@ class Halt:
         except Failure as failure:
             # One instance that refuses fails the whole call.
             if len(batch) > 1 and not (isinstance(failure, AwsFailure) and failure.throttled):
-                return [stubborn for instance in batch for stubborn in self._stop([instance])]
+                return [unstoppable for instance in batch for unstoppable in self._stop([instance])]
             if code_of(failure) == "UnsupportedOperation" and (batch[0].spot or "spot" in str(failure).lower()):
                 return list(batch)
             self._refused |= dict.fromkeys(ids, _refusal(failure))
