@@ -29,7 +29,7 @@ def test_cfn_lint_passes():
 
 def test_the_role_allows_every_call_in_the_code_and_no_other():
     # That one is reached only on an emulator that lacks AWSDenyAll. To grant it would be to grant anything.
-    everything = called("providers/aws/*.py", "sources/aws_*.py", "targets/**/*.py") - {"iam:CreatePolicy"}
+    everything = called("clients/aws/*.py", "sources/aws_*.py", "targets/**/*.py") - {"iam:CreatePolicy"}
     assert everything == granted()
 
 
