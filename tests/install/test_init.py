@@ -13,7 +13,7 @@ from jsonschema import Draft7Validator
 
 from spend_watchdog.cli.main import main
 from spend_watchdog.config.load import load
-from spend_watchdog.install import survey
+from spend_watchdog.install import first_config
 from spend_watchdog.install.shipped import shipped
 from tools import schema
 
@@ -26,7 +26,7 @@ def home(monkeypatch, host):
     """A bare host: only this test's own agent counts as one, and no socket can be made."""
     for name in ("AWS_ACCESS_KEY_ID", "SLACK_WEBHOOK_URL", "LITELLM_MASTER_KEY", "LITELLM_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(survey, "_AGENT_PROGRAMS", (host.agent,))
+    monkeypatch.setattr(first_config, "_AGENT_PROGRAMS", (host.agent,))
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("init contacted something"))
     return Path.home()
 

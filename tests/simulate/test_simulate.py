@@ -12,10 +12,9 @@ from click.testing import CliRunner
 
 from spend_watchdog.cli.main import main
 from spend_watchdog.config.load import load
-from spend_watchdog.config.registry import KINDS
 from spend_watchdog.config.values import parse_rate
 from spend_watchdog.engine.engine import Engine
-from spend_watchdog.simulate import assumptions, scenario
+from spend_watchdog.simulate import cases, scenario
 from spend_watchdog.simulate.play import MOST_WORK, play
 
 SOURCES = {
@@ -105,11 +104,6 @@ def test_an_earlier_source_loses_less(sim, source, loss):
     results = sim.json()["scenarios"]
     assert results["fast-loop"]["loss"] == loss
     assert 99 < results["slow-burn"]["loss"] < 101
-
-
-def test_every_type_has_its_assumptions():
-    assert assumptions.SOURCES.keys() == KINDS["sources"].keys()
-    assert assumptions.TARGETS.keys() == KINDS["targets"].keys()
 
 
 def test_the_answer_does_not_depend_on_the_time_zone(sim):
@@ -373,8 +367,8 @@ def test_a_rule_that_can_be_got_past_sets_no_ceiling_or_a_higher_one(sim, settin
 @pytest.mark.parametrize(("source", "rate"), [("gate", "$0.845/min"), ("log", "$0.9/min")])
 def test_a_rate_a_hair_under_a_limit_takes_few_steps(sim, source, rate):
     sim.configure(only=f"sources: {source}, calls: 11, within: 10m, stop: workers")
-    (setup,) = assumptions.arrangements(load(sim.config), scenario.steady(parse_rate(rate), None))
-    assert play(setup, work=MOST_WORK // 30).loss
+    (case,) = cases.cases_of(load(sim.config), scenario.steady(parse_rate(rate), None))
+    assert play(case, work=MOST_WORK // 30).loss
 
 
 def test_a_window_holds_whole_calls(sim):
@@ -530,7 +524,7 @@ def random_case(sim, seed):
     more = ", instances: 2, again_every: 50m" * fleet
     phases = [f"{{rate: {dice.randint(1, 40)}/h, for: {dice.randint(20, 200)}m{more}}}" for _ in range(3)]
     text = "provider: ec2\n" * fleet + f"phases: [{{spend: 4, for: 21h}}, {', '.join(phases)}]"
-    return next(assumptions.arrangements(load(sim.config, secrets=False), scenario.load(Path(sim.scenario(text)))))
+    return next(cases.cases_of(load(sim.config, secrets=False), scenario.load(Path(sim.scenario(text)))))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -538,6 +532,6 @@ def test_skipping_polls_changes_nothing(sim, seed):
     case = random_case(sim, seed)
     quick, slow = play(case), play(case, skip=False)
     # A gateway's skipped calls are filed as one charge, which can be out by a call at the edge of a window.
-    gated = any(watch.type == "gateway" for watch in case.watches.values())
+    gated = any(source.admits_calls for source in case.sources.values())
     assert quick.loss == pytest.approx(slow.loss, abs=2 * 845_000 if gated else 1)
     assert (quick.rule, quick.stopped_at is None) == (slow.rule, slow.stopped_at is None)

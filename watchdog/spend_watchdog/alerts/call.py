@@ -44,9 +44,7 @@ class Call(Channel):
 def speech(alert: Alert) -> str:
     """What happened and whether it was stopped. Nobody can take down a command by ear."""
     lines = (safe(line, 200).rstrip(".") + "." for line in (*alert.headlines[:2], *alert.brief[:2]))
-    news = safe(
-        f"This is spend watchdog on {alert.host}{(', in dry-run' if alert.dry_run else '')}. {' '.join(lines)}",
-        _LONGEST,
-    )
+    mode = ", in dry-run" if alert.dry_run else ""
+    news = safe(f"This is spend watchdog on {alert.host}{mode}. {' '.join(lines)}", _LONGEST)
     repeats = alert.level == "critical" and alert.incidents
-    return news + (" To stop these calls, run spend watchdog ack." if repeats else "")
+    return f"{news} To stop these calls, run spend watchdog ack." if repeats else news

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from spend_watchdog.clients import slack
 from spend_watchdog.config.settings import AlertSettings, Config
+from spend_watchdog.config.traits import Machine, Suggestion
 from spend_watchdog.config.values import SecretText, SecretUrl, Text, Url
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.ports import Channel
@@ -19,6 +20,11 @@ class SlackSettings(AlertSettings):
     token: SecretText | None = None
     channel: Text | None = None
     base_url: Url = "https://slack.com/api/"
+
+    @classmethod
+    def detect(cls, machine: Machine) -> Suggestion:
+        is_set = machine.first_set("SLACK_WEBHOOK_URL")
+        return Suggestion("team", {"webhook_url": "${SLACK_WEBHOOK_URL}"}, commented_out=not is_set)
 
     def build(self, config: Config) -> Channel:
         return Slack(self)

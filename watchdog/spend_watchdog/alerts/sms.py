@@ -7,6 +7,7 @@ from pydantic import Field
 
 from spend_watchdog.clients import twilio
 from spend_watchdog.config.settings import AlertSettings, Config, MinLevel
+from spend_watchdog.config.traits import Machine, Suggestion
 from spend_watchdog.config.values import Phone, SecretText, Url, Words
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.ports import Channel, Undelivered
@@ -38,6 +39,12 @@ class TwilioSettings(AlertSettings):
 class SmsSettings(TwilioSettings):
     min_level: MinLevel = "warning"
 
+    @classmethod
+    def detect(cls, machine: Machine) -> Suggestion:
+        settings = {"type": "sms  # Or call, which rings until you acknowledge it."}
+        settings |= {"account_sid": "${TWILIO_ACCOUNT_SID}", "auth_token": "${TWILIO_AUTH_TOKEN}"}
+        return Suggestion("phone", settings | {"from": "+12025550100", "to": "+12025550123"}, commented_out=True)
+
     def build(self, config: Config) -> Channel:
         return Sms(self)
 
@@ -47,22 +54,21 @@ class Sms(Channel):
         self._settings = settings
 
     def send(self, alert: Alert, recipient: str) -> str:
-        settings = self._settings
-        return children.call(
-            DEADLINE, twilio.send_message, settings.account(), settings.sender, recipient, render(alert)
-        )
+        account, sender = self._settings.account(), self._settings.sender
+        return children.call(DEADLINE, twilio.send_message, account, sender, recipient, render(alert))
 
     def arrived(self, receipt: str) -> bool:
         status, why = children.call(DEADLINE, twilio.message_status, self._settings.account(), receipt)
         if status in ("undelivered", "failed", "canceled"):
-            said = f"Twilio queued the text, then reported it {status}" + (f": {why}" if why else "")
-            raise Undelivered(said, permanent=True)
+            said = f"Twilio queued the text, then reported it {status}"
+            raise Undelivered(f"{said}: {why}" if why else said, permanent=True)
         return status in ("delivered", "read")
 
 
 def render(alert: Alert) -> str:
     """The origin and the command stay whole. The lines between them share what room is left."""
-    origin = _gsm(f"{alert.level.upper()} {alert.host[:24]}{(' (dry-run)' if alert.dry_run else '')}: ")
+    mode = " (dry-run)" if alert.dry_run else ""
+    origin = _gsm(f"{alert.level.upper()} {alert.host[:24]}{mode}: ")
     command = "".join(f"\n{line}" for line in alert.commands)
     if command != _gsm(command) or _size(command) > _LONGEST_COMMAND:
         command = f"\n{_FALLBACK_COMMAND}"  # A command that is altered is worse than none.

@@ -12,10 +12,8 @@ from spend_watchdog.core.text import listed, safe
 from spend_watchdog.core.units import dollars
 from spend_watchdog.diagnostics import status
 from spend_watchdog.simulate import report, scenario
-from spend_watchdog.simulate.assumptions import watched
+from spend_watchdog.simulate.cases import watched
 from spend_watchdog.simulate.play import worst
-
-_DRY_RUN = "This config is in dry-run and stops nothing. These figures need mode: enforce."
 
 
 def _read_with(parse: Callable[[str], int]) -> Callable[[click.Context, click.Parameter, str | None], int | None]:
@@ -60,37 +58,41 @@ def command(names: tuple[str, ...], path: Path | None, rate: int | None, max_los
       spend-watchdog simulate --rate '$500/h'
       spend-watchdog simulate fast-loop --max-loss 100
     """
+
+    def warn(text: str) -> None:
+        click.secho(text if as_json else f"{text}\n", fg="yellow", err=as_json)
+
     config = load_config(path, secrets=False)
     if idle := status.idle_rules(config):
-        text = f"Left out: {listed(idle)}, whose where matches none of the spend so far. See spend-watchdog check."
-        click.secho(text + ("" if as_json else "\n"), fg="yellow", err=as_json)
+        warn(f"Left out: {listed(idle)}, whose where matches none of the spend so far. See spend-watchdog check.")
         config = replace(config, rules={name: rule for name, rule in config.rules.items() if name not in idle})
     scenarios = scenario.find(names if names or rate else list(scenario.BUILT_IN))
     if rate:
         name = "--rate" if "rate" in scenarios else "rate"
         scenarios[name] = scenario.steady(rate, "ec2" if watched(config) == ["ec2"] else None)
-    setups, results = {}, {}
+    cases, results = {}, {}
     for name, each in scenarios.items():
-        setups[name], results[name] = worst(config, each)
+        cases[name], results[name] = worst(config, each)
     if config.dry_run:
-        click.secho(_DRY_RUN + ("" if as_json else "\n"), fg="yellow", err=as_json)
+        warn("This config is in dry-run and stops nothing. These figures need mode: enforce.")
     if as_json:
         print_json(report.public(config, results))
     else:
         for name, result in results.items():
-            _show(safe(name), setups[name].scenario.description, list(report.outcome(setups[name], result)))
+            _show(safe(name), cases[name].scenario.description, list(report.outcome(cases[name], result)))
         _show("The most that trips nothing", "", list(report.untripped(config)))
         _show("Assumed throughout", "", list(report.ASSUMED))
     if max_loss is not None:
         over = {name: result for name, result in results.items() if report.cents(result.loss) > max_loss}
         for name, result in over.items():
             verdict = f"loses {dollars(result.loss)}, which is over --max-loss {dollars(max_loss)}"
-            _show(safe(name), verdict, list(report.timeline(setups[name], result)), err=as_json)
+            _show(safe(name), verdict, list(report.timeline(cases[name], result)), err=as_json)
         if over:
             sys.exit(3)
         click.echo(f"No scenario loses more than {dollars(max_loss)}.", err=as_json)
 
 
 def _show(title: str, rest: str, lines: list[str], err: bool = False) -> None:
-    click.echo(click.style(title, bold=True) + (f": {safe(rest)}" if rest else ""), err=err)
+    title = click.style(title, bold=True)
+    click.echo(f"{title}: {safe(rest)}" if rest else title, err=err)
     click.echo("".join(f"  {safe(line)}\n" for line in lines), err=err)

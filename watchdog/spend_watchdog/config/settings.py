@@ -177,3 +177,8 @@ class Config:
     cautions: tuple[str, ...] = ()
     modified: float | None = field(default=None, compare=False)  # The file's time, just before it was read.
     broken: frozenset[tuple[str, str]] = frozenset()  # While loading: the section and name of bad entries.
+
+    def parts(self) -> Iterator[tuple[str, str, Part]]:
+        """Every source, target and alert, with its section and its name."""
+        for section in ("sources", "targets", "alerts"):
+            yield from ((section, name, part) for name, part in getattr(self, section).items())

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 Provider = Literal["openai", "anthropic", "openrouter", "litellm", "bedrock", "ec2"]
-MODEL_PROVIDERS: tuple[Provider, ...] = ("openai", "anthropic", "openrouter", "litellm", "bedrock")
+PROVIDERS: tuple[Provider, ...] = get_args(Provider)
+MODEL_PROVIDERS: tuple[Provider, ...] = tuple(provider for provider in PROVIDERS if provider != "ec2")
 Activity = Literal["calls", "instances", "launches"]
 USUAL_LIMITS = {
     "burst": "spend: $50, within: 10m",
@@ -45,12 +46,6 @@ class Machine(NamedTuple):
     def first_set(self, *names: str) -> str | None:
         return next((name for name in names if name in self.variables), None)
 
-    def folders(self, variable: str, *usual: str) -> list[Path]:
-        """A program's folders that exist: the one that `variable` names, or else the `usual` ones in the home."""
-        moved = os.environ.get(variable)
-        places = [Path(os.path.expanduser(moved)).absolute()] if moved else [self.home / name for name in usual]
-        return list(filter(os.path.isdir, places))
-
     def has_aws(self) -> bool:
         variable = self.first_set("AWS_PROFILE", "AWS_ACCESS_KEY_ID", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
         return bool(variable) or any(os.path.exists(self.home / ".aws" / name) for name in ("config", "credentials"))
@@ -59,7 +54,7 @@ class Machine(NamedTuple):
 class Suggestion(NamedTuple):
     """An entry that `init` writes in a first config."""
 
-    name: str
+    name: str  # Here and in `found`, {type} stands for the type's name.
     settings: Mapping[str, str | Path | list[Path]]  # Text is YAML, and is written as it is. Paths are quoted.
     remark: str = ""  # A comment beside the name.
     found: str = ""  # A line for the list that `init` prints.
@@ -68,3 +63,15 @@ class Suggestion(NamedTuple):
     group: str = "api"
     programs: Sequence[str] = ()  # The group's rules pause these.
     limits: Mapping[str, str] = USUAL_LIMITS  # The group's rules, by name.
+
+
+def suggest_provider(machine: Machine, setting: str, *variables: str, ordinary: str = "") -> Suggestion | None:
+    """A source whose key is in one of `variables`. With only the `ordinary` one set, it is written commented out."""
+    if variable := machine.first_set(*variables):
+        remark = "What the provider itself reports."
+        return Suggestion("{type}", {setting: f"${{{variable}}}"}, remark, f"{variable} is set")
+    if not machine.first_set(ordinary):
+        return None
+    found = f"{ordinary} is set, but it takes an admin key to read usage. See the file."
+    remark = "Make an admin key, and list this source in rules."
+    return Suggestion("{type}", {setting: f"${{{variables[0]}}}"}, remark, found, commented_out=True)

@@ -5,16 +5,15 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import psutil
-
 from spend_watchdog.config.locations import NAME, SYSTEM_CONFIG, SYSTEM_STATE
+from spend_watchdog.config.registry import KINDS, settings_class
 from spend_watchdog.config.settings import Config
+from spend_watchdog.config.traits import Needs
 from spend_watchdog.install.shipped import shipped
-from spend_watchdog.targets.process import ProcessSettings
-from spend_watchdog.targets.systemd import LATCH, SystemdSettings
+from spend_watchdog.targets.systemd import LATCH
 
 UNIT = f"{NAME}.service"
 MARK = f"Written by `{NAME} install`"  # Only a file that has this is replaced or removed.
@@ -29,25 +28,31 @@ PROGRAM = (sys.executable, "-P", "-m", "spend_watchdog")
 _SYSTEM_ONLY = "# From here on, for the system service only."
 _STATE_KEY = "X-StateDir="  # systemd skips X- keys. With it, `--remove` needs no config.
 # What a user's shell may set that changes what the config means. None is a secret.
-_INHERITED = (
-    *("PATH", "PYTHONPATH", "TZ", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "CLAUDE_CONFIG_DIR", "CODEX_HOME"),
-    *("AWS_PROFILE", "AWS_REGION", "AWS_DEFAULT_REGION", *AWS_FILES),
-)
+_INHERITED = ("PATH", "PYTHONPATH", "TZ", "XDG_CONFIG_HOME", "XDG_STATE_HOME")
+_INHERITED_FOR_AWS = ("AWS_PROFILE", "AWS_REGION", "AWS_DEFAULT_REGION", *AWS_FILES)
+
+
+def needs_of(config: Config) -> list[Needs]:
+    return [part.needs(name) for _, name, part in config.parts()]
 
 
 def system_unit(config: Config, state_dir: Path, credentials: Iterable[str]) -> str:
+    needs = needs_of(config)
     lines = [f"LoadCredential={name}:{CREDENTIALS / name}" for name in credentials]
     if state_dir != SYSTEM_STATE:
         lines.append(f"ReadWritePaths={_quoted(state_dir)}")
-    if uses_aws(config):
+    if any(need.aws for need in needs):
         lines += [f"Environment={name}={path}" for name, path in AWS_FILES.items()]
-    for capability, why in dict(_capabilities(config)).items():
+    lines += [f"SupplementaryGroups={group}" for group in sorted({group for need in needs for group in need.groups})]
+    for capability, why in dict(pair for need in needs for pair in need.capabilities.items()).items():
         lines += [f"# {why}", f"AmbientCapabilities={capability}", f"CapabilityBoundingSet={capability}"]
     return _unit(SYSTEM_CONFIG, state_dir, lines, user=False)
 
 
 def user_unit(path: Path, state_dir: Path) -> str:
-    lines = [f"Environment={_quoted(f'{name}={os.environ[name]}')}" for name in _INHERITED if os.environ.get(name)]
+    types = (settings_class(section, kind) for section in KINDS for kind in KINDS[section])
+    names = dict.fromkeys((*_INHERITED, *(name for each in types for name in each.environment), *_INHERITED_FOR_AWS))
+    lines = [f"Environment={_quoted(f'{name}={os.environ[name]}')}" for name in names if os.environ.get(name)]
     return _unit(path, state_dir, lines, user=True)
 
 
@@ -56,7 +61,7 @@ def state_dir_in(unit: str) -> Path | None:
     return Path(json.loads(found[1])) if found else None
 
 
-def latch_drop_in(state_dir: Path) -> str:
+def hold_drop_in(state_dir: Path) -> str:
     return (
         f"# {MARK}. While an incident holds this unit, it does not start.\n"
         f"[Unit]\nConditionPathExists=!{str(state_dir).replace('%', '%%')}/{LATCH}%n\n"
@@ -84,28 +89,7 @@ def launcher() -> str:
 
 
 def units_of(config: Config) -> list[str]:
-    targets = (target for target in config.targets.values() if isinstance(target, SystemdSettings))
-    return sorted({unit for target in targets for unit in target.units})
-
-
-def uses_aws(config: Config) -> bool:
-    return any("role_arn" in type(part).model_fields for part in (*config.sources.values(), *config.targets.values()))
-
-
-def _capabilities(config: Config) -> Iterator[tuple[str, str]]:
-    for name, source in config.sources.items():
-        if "path" in type(source).model_fields:
-            # An ACL would not do: agents create their logs with mode 0600, which cancels one.
-            yield "CAP_DAC_READ_SEARCH", f"To read the logs of source {name}, which are another user's."
-    for name, target in config.targets.items():
-        if not isinstance(target, ProcessSettings):
-            continue
-        if target.pidfile:
-            yield "CAP_DAC_READ_SEARCH", f"To read the pidfile of target {name}, and any logs."
-        if target.selectors() == ["cgroup"] and target.action == "kill":
-            yield "CAP_DAC_OVERRIDE", f"To write cgroup.kill for target {name}. Files stay read-only."
-        if any(part.mountpoint == "/proc" and "hidepid" in part.opts for part in psutil.disk_partitions(all=True)):
-            yield "CAP_SYS_PTRACE", "To see other users' processes, which this host hides (hidepid)."
+    return sorted({unit for need in needs_of(config) for unit in need.units})
 
 
 def _unit(path: Path, state_dir: Path, own: Sequence[str], *, user: bool) -> str:
@@ -113,7 +97,7 @@ def _unit(path: Path, state_dir: Path, own: Sequence[str], *, user: bool) -> str
     body = body[body.index("[Unit]") : body.index(_SYSTEM_ONLY) if user else None]
     body = body.replace(f"--config {SYSTEM_CONFIG}", f"--config {_command_line([path])}")
     body = body.replace(f"/usr/bin/env {NAME}", _command_line(PROGRAM))
-    edit = f"systemctl {('--user ' if user else '')}edit {NAME}"
+    edit = f"systemctl --user edit {NAME}" if user else f"systemctl edit {NAME}"
     lines = "\n".join(["# For this config.", *own, _STATE_KEY + json.dumps(str(state_dir))])
     install = install.replace("multi-user", "default") if user else install
     return f"# {MARK}. For changes that outlive the next install: {edit}\n\n{body}{lines}\n\n[Install]{install}"

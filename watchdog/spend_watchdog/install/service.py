@@ -47,7 +47,7 @@ def for_system(config: Config, secrets: Mapping[str, str]) -> Plan:
         plan.steps.append(steps.run("useradd", "--system", "--user-group", home, "--shell=/usr/sbin/nologin", NAME))
     _add_config(plan, config.path)
     plan.steps += _credentials(files.CREDENTIALS, secrets, _ROOT)
-    if files.uses_aws(config):
+    if any(need.aws for need in files.needs_of(config)):
         _add_aws_files(plan)
     state_dir = SYSTEM_STATE if config.state_dir == locations.usual_state_dir(config.path) else config.state_dir
     if state_dir != SYSTEM_STATE:
@@ -78,7 +78,7 @@ def removal(manager: Manager) -> Plan:
         plan.steps += [*map(steps.remove, written), steps.run(*manager.command, "daemon-reload")]
     kept = [state_dir] if state_dir else []
     if not manager.user and _user_exists():
-        # The next system user gets the same id, and must not inherit these.
+        # Hand the files to root: the next system user that is made gets the same id, and would own them.
         kept = list(dict.fromkeys(filter(os.path.exists, [SYSTEM_CONFIG.parent, SYSTEM_STATE, *kept])))
         plan.steps += [_hand_over(folder, "root") for folder in kept]
         plan.steps.append(steps.run("userdel", NAME))
@@ -123,7 +123,7 @@ def _add_service(plan: Plan, manager: Manager, texts: Mapping[Path, str]) -> Non
     plan.obstacles += [f"{path} was not written by install. Move it away first" for path in foreign]
     plan.steps += [steps.remove(path) for path in _written(manager) if path not in texts]
     plan.steps += [steps.write(path, text, 0o755 if path == _LAUNCHER else 0o644) for path, text in texts.items()]
-    log = f"See: journalctl {('--user ' if manager.user else '')}-u {NAME}"
+    log = f"See: journalctl --user -u {NAME}" if manager.user else f"See: journalctl -u {NAME}"
     plan.steps += [
         steps.run(*manager.command, "daemon-reload"),
         steps.run(*manager.command, "enable", UNIT),
@@ -134,7 +134,7 @@ def _add_service(plan: Plan, manager: Manager, texts: Mapping[Path, str]) -> Non
 
 def _drop_ins(manager: Manager, config: Config, state_dir: Path) -> dict[Path, str]:
     folders = (_units(manager) / f"{unit.replace('@*', '@')}.d" for unit in files.units_of(config))
-    return {folder / DROP_IN: files.latch_drop_in(state_dir) for folder in folders}
+    return {folder / DROP_IN: files.hold_drop_in(state_dir) for folder in folders}
 
 
 def _stop_unless_held(manager: Manager, state_dir: Path) -> Step:

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from spend_watchdog.config.registry import settings_class
+from spend_watchdog.config.settings import SourceSettings
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.units import DOLLAR, HOUR, MINUTE, Period, duration, quantity
-from spend_watchdog.simulate.assumptions import TARGETS, Brake, Setup, Watch
+from spend_watchdog.simulate.cases import Case, SimulatedTarget
 from spend_watchdog.simulate.play import MOST_WORK, Result, TooFine, play
 
 # A change that is less work wins if its loss is nearly as low.
@@ -21,7 +23,7 @@ _USUAL_RULES = {
 }
 _NEW = ",new"  # No name in a config has a comma.
 
-Change = tuple[str, Setup]
+Change = tuple[str, Case]
 
 
 class Advice(NamedTuple):
@@ -29,9 +31,9 @@ class Advice(NamedTuple):
     loss: int
 
 
-def advise(setup: Setup, result: Result) -> Advice | None:
+def advise(case: Case, result: Result) -> Advice | None:
     tried = []
-    for text, changed in _changes(setup, result):
+    for text, changed in _changes(case, result):
         with suppress(TooFine):
             tried.append(Advice(text, play(changed, work=MOST_WORK // 4).loss))
     helpful = [advice for advice in tried if advice.loss <= result.loss - DOLLAR // 100]
@@ -39,75 +41,81 @@ def advise(setup: Setup, result: Result) -> Advice | None:
     return next((advice for advice in helpful if advice.loss <= _NEARLY * lowest), None)
 
 
-def _changes(setup: Setup, result: Result) -> Iterator[Change]:
+def _changes(case: Case, result: Result) -> Iterator[Change]:
     """The least work first."""
-    yield from _settings(setup)
-    braked, target, stopping = _with_a_stop(setup)
-    for name, rule in setup.rules.items():
-        if not any(setup.brakes[stop].stops_spend for stop in rule.stop):
-            yield f"have rule {name} stop {stopping}", _with(braked, replace(rule, stop=(*rule.stop, target)))
-    if setup.watches:
-        name = min(setup.watches, key=lambda name: setup.watches[name].delay)
-        for text, rule in _usual_rules(setup.watches[name]):
-            added = replace(rule, name=_NEW, sources=(name,), lag=setup.watches[name].lag, stop=(target,))
-            yield f"add a rule of {text} on {name} that stops {stopping}", _with(braked, added)
-    yield from _earlier_sources(braked, target, stopping)
+    yield from _settings(case)
+    stopped, stop, stopping = _with_a_stop(case)
+    for name, rule in case.rules.items():
+        if not any(case.targets[each].stops_spend for each in rule.stop):
+            yield f"have rule {name} stop {stopping}", _with(stopped, replace(rule, stop=(*rule.stop, stop)))
+    if case.sources:
+        name = min(case.sources, key=lambda name: case.sources[name].delay)
+        for text, rule in _usual_rules(case.sources[name]):
+            added = replace(rule, name=_NEW, sources=(name,), lag=case.sources[name].lag, stop=(stop,))
+            yield f"add a rule of {text} on {name} that stops {stopping}", _with(stopped, added)
+    yield from _faster_sources(stopped, stop, stopping)
     if result.rule and result.stopped_at is not None:
-        rule = setup.rules[result.rule]
-        if setup.provider == "ec2":
-            identity = replace(setup, brakes={**setup.brakes, _NEW: Brake("aws-identity", ("launches",))})
+        rule = case.rules[result.rule]
+        if case.provider == "ec2":
+            identity = replace(case, targets={**case.targets, _NEW: SimulatedTarget(("launches",))})
             text = f"have rule {rule.name} also stop an aws-identity target, so that nothing more is launched"
             yield text, _with(identity, replace(rule, stop=(*rule.stop, _NEW)))
         if half := rule.limit // 2:
-            yield f"lower rule {rule.name} to {quantity(rule.measure, half)}", _with(setup, replace(rule, limit=half))
+            yield f"lower rule {rule.name} to {quantity(rule.measure, half)}", _with(case, replace(rule, limit=half))
 
 
-def _settings(setup: Setup) -> Iterator[Change]:
-    if lifted := [replace(rule, auto_resume=False) for rule in setup.rules.values() if rule.auto_resume]:
-        yield "turn auto_resume off", _with(setup, *lifted)
-    for name, brake in setup.brakes.items():
-        if brake.grace:
-            yield f"give {name} no grace", replace(setup, brakes={**setup.brakes, name: brake._replace(grace=0)})
-    for name, watch in setup.watches.items():
-        if watch.every > MINUTE and watch.delay < HOUR:
-            faster = replace(setup, watches={**setup.watches, name: watch._replace(every=MINUTE)})
+def _settings(case: Case) -> Iterator[Change]:
+    if lifted := [replace(rule, auto_resume=False) for rule in case.rules.values() if rule.auto_resume]:
+        yield "turn auto_resume off", _with(case, *lifted)
+    for name, target in case.targets.items():
+        if target.grace:
+            yield f"give {name} no grace", replace(case, targets={**case.targets, name: target._replace(grace=0)})
+    for name, source in case.sources.items():
+        if source.every > MINUTE and source.delay < HOUR:
+            faster = replace(case, sources={**case.sources, name: source.model_copy(update={"every": MINUTE})})
             yield f"read {name} every 1m", faster
-        if late := [rule for rule in setup.rules.values() if name in rule.sources and rule.lag < watch.delay]:
-            lag = 3 * watch.delay
-            yield f"raise the lag of {name} to {duration(lag)}", _with(setup, *(replace(r, lag=lag) for r in late))
+        if late := [rule for rule in case.rules.values() if name in rule.sources and rule.lag < source.delay]:
+            lag = 3 * source.delay
+            yield f"raise the lag of {name} to {duration(lag)}", _with(case, *(replace(r, lag=lag) for r in late))
 
 
-def _earlier_sources(setup: Setup, target: str, stopping: str) -> Iterator[Change]:
-    offers = {"a usage-log": Watch("usage-log", 1, MINUTE)}
-    if setup.provider == "ec2":
-        offers = {"an aws-ec2": Watch("aws-ec2", MINUTE, 0)}
-    elif setup.provider != "bedrock":
-        offers["a gateway"] = Watch("gateway", 1, 0)
-    for source, watch in offers.items():
-        if any(other.type in (watch.type, "gateway") for other in setup.watches.values()):
+def _faster_sources(case: Case, stop: str, stopping: str) -> Iterator[Change]:
+    offers = {"a usage-log": _new_source("usage-log", every=1)}
+    if case.provider == "ec2":
+        offers = {"an aws-ec2": _new_source("aws-ec2", every=MINUTE)}
+    elif case.provider != "bedrock":
+        offers["a gateway"] = _new_source("gateway", every=1)
+    for words, source in offers.items():
+        if any(other.type == source.type or other.admits_calls for other in case.sources.values()):
             continue
-        watching = replace(setup, watches={**setup.watches, _NEW: watch})
-        if own := [rule for rule in setup.rules.values() if target in rule.stop and not rule.where]:
-            copies = (replace(rule, name=rule.name + _NEW, sources=(_NEW,), lag=watch.lag) for rule in own)
-            yield f"put the same limits on {source} source", _with(watching, *copies)
-        for text, rule in _usual_rules(watch) if not own or setup.provider == "ec2" else ():
-            added = replace(rule, name=_NEW, sources=(_NEW,), lag=watch.lag, stop=(target,))
-            yield f"add {source} source, with a rule of {text} that stops {stopping}", _with(watching, added)
+        extended = replace(case, sources={**case.sources, _NEW: source})
+        if own := [rule for rule in case.rules.values() if stop in rule.stop and not rule.where]:
+            copies = (replace(rule, name=rule.name + _NEW, sources=(_NEW,), lag=source.lag) for rule in own)
+            yield f"put the same limits on {words} source", _with(extended, *copies)
+        for text, rule in _usual_rules(source) if not own or case.provider == "ec2" else ():
+            added = replace(rule, name=_NEW, sources=(_NEW,), lag=source.lag, stop=(stop,))
+            yield f"add {words} source, with a rule of {text} that stops {stopping}", _with(extended, added)
 
 
-def _usual_rules(watch: Watch) -> Iterator[tuple[str, Rule]]:
+def _new_source(kind: str, every: float) -> SourceSettings:
+    return cast(type[SourceSettings], settings_class("sources", kind)).model_construct(type=kind, every=every)
+
+
+def _usual_rules(source: SourceSettings) -> Iterator[tuple[str, Rule]]:
     for text, rule in _USUAL_RULES.items():
-        if rule.per or (watch.delay < HOUR if rule.within else watch.type == "aws-ec2"):
+        if rule.per or (source.delay < HOUR if rule.within else "rate" in source.measures):
             yield text, rule
 
 
-def _with_a_stop(setup: Setup) -> tuple[Setup, str, str]:
-    """A setup with a target that ends this spend, that target's name, and what to call it."""
-    if name := next((name for name, brake in setup.brakes.items() if brake.stops_spend), None):
-        return setup, name, name
-    kind, words = ("ec2", "an ec2 target") if setup.provider == "ec2" else ("process", "a process target")
-    return replace(setup, brakes={**setup.brakes, _NEW: Brake(kind, TARGETS[kind][setup.provider])}), _NEW, words
+def _with_a_stop(case: Case) -> tuple[Case, str, str]:
+    """A case with a target that ends this spend, that target's name, and what to call it."""
+    if name := next((name for name, target in case.targets.items() if target.stops_spend), None):
+        return case, name, name
+    added, words = SimulatedTarget(("calls",)), "a process target"
+    if case.provider == "ec2":
+        added, words = SimulatedTarget(("instances",)), "an ec2 target"
+    return replace(case, targets={**case.targets, _NEW: added}), _NEW, words
 
 
-def _with(setup: Setup, *rules: Rule) -> Setup:
-    return replace(setup, rules={**setup.rules, **{rule.name: rule for rule in rules}})
+def _with(case: Case, *rules: Rule) -> Case:
+    return replace(case, rules={**case.rules, **{rule.name: rule for rule in rules}})

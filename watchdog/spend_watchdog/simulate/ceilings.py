@@ -9,7 +9,7 @@ from spend_watchdog.core.charges import Charge, Entry
 from spend_watchdog.core.meters import ChargeMeter, meter_for
 from spend_watchdog.core.rules import EVERYTHING, Rule
 from spend_watchdog.core.units import DAY, HOUR, MINUTE
-from spend_watchdog.simulate.assumptions import Setup
+from spend_watchdog.simulate.cases import Case, longest_wait
 from spend_watchdog.simulate.feeds import START
 
 MONTH = 31 * DAY
@@ -28,9 +28,9 @@ class Ceilings(NamedTuple):
     scope: str  # What the figures are limited to, such as "for each key".
 
 
-def ceilings(setup: Setup) -> Ceilings | None:
+def ceilings(case: Case) -> Ceilings | None:
     """None if no rule limits dollars. Tokens and calls can cost any amount."""
-    counting = (_as_seen(rule, setup) for rule in setup.rules.values() if rule.measure in ("spend", "rate"))
+    counting = (_as_seen(rule, case) for rule in case.rules.values() if rule.measure in ("spend", "rate"))
     rules = [rule for rule in counting if rule]
     if not rules:
         return None
@@ -38,7 +38,7 @@ def ceilings(setup: Setup) -> Ceilings | None:
     rules = [rule for rule in rules if not rule.each and not rule.where] or rules
     months = _MONTHS if any(rule.per and rule.per.unit == "week" for rule in rules) else _MONTHS[:1]
     scope = [f"for each {rule.each}" for rule in rules if rule.each]
-    scope += [f"where {label} is {setup.labels[label]}" for rule in rules for label in rule.where]
+    scope += [f"where {label} is {case.labels[label]}" for rule in rules for label in rule.where]
     return Ceilings(
         hour=_most(rules, START, HOUR, grain=10),
         hour_over_midnight=_most(rules, START - 30 * MINUTE, HOUR, grain=10),
@@ -47,14 +47,14 @@ def ceilings(setup: Setup) -> Ceilings | None:
     )
 
 
-def _as_seen(rule: Rule, setup: Setup) -> Rule | None:
+def _as_seen(rule: Rule, case: Case) -> Rule | None:
     """Data later than `lag` shortens a window, and polls far apart let bursts fall between them."""
     if not rule.within:
         return rule
-    watch = setup.watches[rule.sources[0]]
-    if watch.wait > rule.within + rule.lag:
+    source = case.sources[rule.sources[0]]
+    if longest_wait(source) > rule.within + rule.lag:
         return None
-    return replace(rule, within=rule.within - max(0, watch.delay - rule.lag))
+    return replace(rule, within=rule.within - max(0, source.delay - rule.lag))
 
 
 def _most(rules: list[Rule], start: float, length: float, grain: float) -> int:

@@ -8,7 +8,7 @@ from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.gateway.calls import Call, Settlement, Ticket
-from spend_watchdog.simulate.assumptions import Setup
+from spend_watchdog.simulate.cases import Case
 from spend_watchdog.simulate.spending import Spending
 
 START = 1_704_067_200  # 2024-01-01 at midnight UTC, when a day, a week and a month all begin.
@@ -17,11 +17,11 @@ _NEAR = 1e-6  # Closer than this, two times or counts differ only by rounding.
 
 
 class Feed(ABC):
-    def __init__(self, name: str, setup: Setup, spending: Spending, engine: Engine) -> None:
+    def __init__(self, name: str, case: Case, spending: Spending, engine: Engine) -> None:
         self.name = name
-        self.watch = setup.watches[name]
+        self.source = case.sources[name]
         self.polled = 0.0
-        self._setup = setup
+        self._case = case
         self._spending = spending
         self._engine = engine
         self._charges = 0
@@ -40,7 +40,7 @@ class Feed(ABC):
 
     def _charge(self, start: float, end: float, before: float, after: float, tags: Labels) -> Charge:
         """The spend from one running total to another. Rounding the totals lets no error add up."""
-        scales = self._setup.scenario.per_micro("tokens"), self._setup.scenario.per_micro("calls")
+        scales = self._case.scenario.per_micro("tokens"), self._case.scenario.per_micro("calls")
         tokens, calls = (floor(after * scale + _NEAR) - floor(before * scale + _NEAR) for scale in scales)
         self._charges += 1
         return Charge(str(self._charges), START + start, START + end, round(after) - round(before), tokens, calls, tags)
@@ -52,12 +52,12 @@ class Feed(ABC):
 class Polled(Feed):
     @property
     def next_call(self) -> float:
-        cost, delay = self._setup.scenario.call.spend, self.watch.delay
+        cost, delay = self._case.scenario.call.spend, self.source.delay
         reported = floor(self._spending.spent(self.polled - delay) / cost + _NEAR)
         return self._spending.time_of((reported + 1) * cost - 1) + delay
 
     def report(self, now: float) -> None:
-        every, delay = self.watch.every, self.watch.delay
+        every, delay = self.source.every, self.source.delay
         since, self.polled = self.polled - delay, floor(now / every + _NEAR) * every
         until, reading, earlier = self.polled - delay, Reading(), self._spending.spent(since)
         for flow in self._spending.flows:
@@ -65,24 +65,24 @@ class Polled(Feed):
             if start < end:
                 before, earlier = earlier, earlier + flow.until(end) - flow.until(start)
                 reading.charges.append(self._charge(start, end, before, earlier, flow.labels))
-        if self.watch.type == "aws-ec2":
+        if "rate" in self.source.measures:
             running = (flow for flow in self._spending.flows if flow.start < self.polled <= flow.end)
             reading.running = [Gauge(flow.labels, round(flow.hourly)) for flow in running]
         self._file(reading)
 
     def next_report(self, earliest: float) -> float:
-        every = self.watch.every
+        every = self.source.every
         return max(self.polled + every, ceil(earliest / every - _NEAR) * every)
 
 
 class Gateway(Feed):
     """Puts the call that is due now to the real admission. Calls that were skipped are filed as one charge."""
 
-    def __init__(self, name: str, setup: Setup, spending: Spending, engine: Engine) -> None:
-        super().__init__(name, setup, spending, engine)
-        self._size = size = setup.scenario.call
-        turn = "the same" if setup.scenario.repeats else ""
-        model, key = setup.labels.get("model", ""), setup.labels.get("key", "")
+    def __init__(self, name: str, case: Case, spending: Spending, engine: Engine) -> None:
+        super().__init__(name, case, spending, engine)
+        self._size = size = case.scenario.call
+        turn = "the same" if case.scenario.repeats else ""
+        model, key = case.labels.get("model", ""), case.labels.get("key", "")
         self._call = Call(name, model, size.tokens, max_output=0, key=key, turn=turn)
         self._made = 0
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from math import inf
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from pydantic import InstanceOf
 
 from spend_watchdog.config.settings import Config, ModelPrice, SourceSettings, TargetSettings
 from spend_watchdog.core.errors import Refusal
@@ -15,7 +17,7 @@ from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.state import Hold, Incident
 from spend_watchdog.core.units import DAY, HOUR, quantity
 from spend_watchdog.engine.engine import Engine
-from spend_watchdog.simulate.assumptions import Setup, arrangements
+from spend_watchdog.simulate.cases import Case, cases_of
 from spend_watchdog.simulate.feeds import START, Feed, Gateway, Polled
 from spend_watchdog.simulate.scenario import Scenario
 from spend_watchdog.simulate.skipping import earliest_trip
@@ -64,20 +66,20 @@ class _Slowed(NamedTuple):
     hourly: float
 
 
-def worst(config: Config, scenario: Scenario) -> tuple[Setup, Result]:
+def worst(config: Config, scenario: Scenario) -> tuple[Case, Result]:
     """The scenario where this config guards it least."""
-    played = ((setup, play(setup)) for setup in arrangements(config, scenario))
+    played = ((case, play(case)) for case in cases_of(config, scenario))
     return max(played, key=lambda pair: pair[1].loss)
 
 
-def play(setup: Setup, *, skip: bool = True, work: int = MOST_WORK) -> Result:
+def play(case: Case, *, skip: bool = True, work: int = MOST_WORK) -> Result:
     """With `skip` False, every poll is made: the same answer, slowly."""
-    plan = list(planned(setup))
-    if not setup.rules:
+    plan = list(planned(case))
+    if not case.rules:
         return Result(plan, plan)
     slowed: list[_Slowed] = []
     while True:
-        run = _Run(setup, plan, slowed, skip)
+        run = _Run(case, plan, slowed, skip)
         try:
             if not (more := run.play(work)):
                 return run.result
@@ -87,16 +89,16 @@ def play(setup: Setup, *, skip: bool = True, work: int = MOST_WORK) -> Result:
 
 
 class _Run:
-    def __init__(self, setup: Setup, plan: list[Flow], slowed: list[_Slowed], skip: bool) -> None:
+    def __init__(self, case: Case, plan: list[Flow], slowed: list[_Slowed], skip: bool) -> None:
         self.result = Result(plan)
-        rules = dict(setup.rules)
+        rules = dict(case.rules)
         for rule, since, hourly in slowed:
             del rules[rule]
             plan = list(capped(plan, since, hourly))
             self.result.rule = self.result.rule or rule
             passing = quantity("rate", round(hourly))
             self.tell(since, f"{rule} refuses calls but has no stop, so an agent that retries still spends {passing}")
-        self.setup = setup = replace(setup, rules=rules)
+        self.case = case = replace(case, rules=rules)
         self.spending = Spending(plan)
         self.now = 0.0
         self._skip = skip
@@ -104,17 +106,17 @@ class _Run:
         self.engine = Engine(self._config(), Store.open(None, writable=False), self._runtime)
         self.engine.load()
         self._feeds: dict[str, Feed] = {
-            name: (Gateway if watch.type == "gateway" else Polled)(name, setup, self.spending, self.engine)
-            for name, watch in setup.watches.items()
+            name: (Gateway if source.admits_calls else Polled)(name, case, self.spending, self.engine)
+            for name, source in case.sources.items()
         }
         self._gateway = next((feed for feed in self._feeds.values() if isinstance(feed, Gateway)), None)
         self._tripped: set[str] = set()
         self._last_told = 0
 
     def play(self, work: int) -> _Slowed | None:
-        watches, rules = self.setup.watches.values(), self.setup.rules.values()
-        reach = max(watch.delay + watch.every for watch in watches) + max([0, *(rule.within or 0 for rule in rules)])
-        while self.now < self.setup.scenario.length:
+        sources, rules = self.case.sources.values(), self.case.rules.values()
+        reach = max(source.delay + source.every for source in sources) + max([0, *(rule.within or 0 for rule in rules)])
+        while self.now < self.case.scenario.length:
             work -= _WORK_OF_A_STEP + len(self.spending.flows)
             if work < 0:
                 raise TooFine
@@ -133,15 +135,15 @@ class _Run:
     def tell(self, time: float, text: str) -> None:
         self.result.timeline.append(Event(time, text))
 
-    def stop(self, target: str, rule: str) -> None:
-        brake = self.setup.brakes[target]
-        since = self.now + brake.grace
+    def stop(self, name: str, rule: str) -> None:
+        target = self.case.targets[name]
+        since = self.now + target.grace
         if self._gateway and self._gateway.next_call < inf:
             since = max(since, self._gateway.next_call)  # A call that it has let through is paid for.
-        self.spending.block(target, Block(brake.effects, since, brake.every), self.now)
-        if since < self.setup.scenario.length:
-            self.tell(since, f"target {target} {brake.does}")
-            if brake.stops_spend:
+        self.spending.block(name, Block(target.ends, since, target.every), self.now)
+        if since < self.case.scenario.length:
+            self.tell(since, f"target {name} {target.does}")
+            if target.stops_spend:
                 self._note_stop(rule, since)
 
     def lift(self, target: str) -> None:
@@ -153,9 +155,9 @@ class _Run:
             self.result.rule, self.result.stopped_at = rule, since
 
     def _step(self) -> None:
-        self._runtime.run_for(0, self._step_and_listen)
+        self._runtime.run_for(0, self._step_and_note_trips)
 
-    def _step_and_listen(self) -> None:
+    def _step_and_note_trips(self) -> None:
         self.engine.step()
         for incident in self.engine.context.state.incidents:
             if incident.id > self._last_told:
@@ -163,7 +165,7 @@ class _Run:
                 self._note_trip(incident)
 
     def _note_trip(self, incident: Incident) -> None:
-        rule = self.setup.rules[incident.rule]
+        rule = self.case.rules[incident.rule]
         if self._has_effect(rule):
             self.result.restarts += rule.name in self._tripped and rule.each != "instance"
             self.tell(self.now, incident.headline)
@@ -188,14 +190,14 @@ class _Run:
 
     def _refused(self, gateway: Gateway) -> _Slowed | None:
         context = self.engine.context
-        incidents = [i for i in context.state.incidents if gateway.name in self.setup.rules[i.rule].sources]
+        incidents = [i for i in context.state.incidents if gateway.name in self.case.rules[i.rule].sources]
         # The one whose refusal lasts longest: a held stop, then a period, then the latest to refuse.
         incident = max(incidents, key=lambda i: (i.holds_something, bool(i.refusal and i.period), i.refusal or (0, 0)))
         meter = context.totals.meters[incident.rule]
         assert isinstance(meter, ChargeMeter)
         rule, passed = meter.rule, meter.spent(incident.group, START + self.now)
         if rule.within and passed and not incident.holds_something:
-            spent = passed / self.setup.scenario.per_micro(rule.measure)
+            spent = passed / self.case.scenario.per_micro(rule.measure)
             return _Slowed(rule.name, self.now, spent * HOUR / rule.within)
         self.spending.block(None, Block(("calls",), self.now), self.now)
         self._note_stop(rule.name, self.now)
@@ -208,37 +210,37 @@ class _Run:
         if context.state.incidents or self.spending.blocks:
             moments.append((self.now // DAY + 1) * DAY)
         held = {incident.rule for incident in context.state.incidents if incident.holds_something}
-        for name, rule in self.setup.rules.items():
+        for name, rule in self.case.rules.items():
             feed = self._feeds[rule.sources[0]]
             if not self._skip:
                 moments.append(feed.next_report(self.now))
             elif name in held:
                 moments += [feed.next_call] if isinstance(feed, Gateway) else []
             elif name not in self._tripped or self._has_effect(rule):
-                earliest = earliest_trip(context.totals.meters[name], feed, self.spending.flows, self.setup, self.now)
+                earliest = earliest_trip(context.totals.meters[name], feed, self.spending.flows, self.case, self.now)
                 moments += [feed.next_report(earliest)] if earliest < inf else []
         return min(moments, default=inf)
 
     def _has_effect(self, rule: Rule) -> bool:
-        refuses = self.setup.watches[rule.sources[0]].type == "gateway"
-        return refuses or any(self.setup.brakes[name].effects for name in rule.stop)
+        refuses = self.case.sources[rule.sources[0]].admits_calls
+        return refuses or any(self.case.targets[name].ends for name in rule.stop)
 
     def _config(self) -> Config:
-        setup, call = self.setup, self.setup.scenario.call
+        case, call = self.case, self.case.scenario.call
         price = ModelPrice.model_construct(input=Decimal(call.spend) / call.tokens, output=Decimal(0))
         return Config(
             path=None,
             state_dir=Path(),
             sources={
-                name: _StandInSource.model_construct(type=watch.type, every=watch.every, lag=watch.lag)
-                for name, watch in setup.watches.items()
+                name: _StandInSource.model_construct(type=source.type, every=source.every, lag=source.lag)
+                for name, source in case.sources.items()
             },
             targets={
-                name: _StandInTarget.model_construct(type=brake.type, every=brake.every, target=_Switch(self, name))
-                for name, brake in setup.brakes.items()
+                name: _StandInTarget.model_construct(type="stand-in", every=target.every, target=_Switch(self, name))
+                for name, target in case.targets.items()
             },
-            rules={name: replace(rule, alert=(), warn_at=()) for name, rule in setup.rules.items()},
-            prices={setup.labels.get("model", ""): price},
+            rules={name: replace(rule, alert=(), warn_at=()) for name, rule in case.rules.items()},
+            prices={case.labels.get("model", ""): price},
         )
 
 
@@ -254,7 +256,7 @@ class _Switch(Target):
 
     def find(self, sweep: Sweep) -> Found:
         resource = Resource(self._name, self._name, running=self._name not in self._run.spending.blocks)
-        return Found([resource] if self._run.setup.brakes[self._name].effects else [])
+        return Found([resource] if self._run.case.targets[self._name].ends else [])
 
     def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
         sweep.hold([(resource, {}) for resource in resources])
@@ -272,8 +274,7 @@ class _StandInSource(SourceSettings):
 
 
 class _StandInTarget(TargetSettings):
-    target: Any
+    target: InstanceOf[Target]
 
     def build(self, config: Config) -> Target:
-        target: Target = self.target
-        return target
+        return self.target

@@ -7,7 +7,7 @@ from spend_watchdog.config.settings import Config
 from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import DOLLAR, as_number, dollars, duration
 from spend_watchdog.simulate.advice import advise
-from spend_watchdog.simulate.assumptions import Setup, arrangements, watched
+from spend_watchdog.simulate.cases import Case, cases_of, watched
 from spend_watchdog.simulate.ceilings import Ceilings, ceilings
 from spend_watchdog.simulate.play import Event, Result
 from spend_watchdog.simulate.scenario import steady
@@ -53,8 +53,8 @@ def public(config: Config, results: Mapping[str, Result]) -> dict[str, Any]:
     }
 
 
-def outcome(setup: Setup, result: Result) -> Iterator[str]:
-    yield from _chart(result, setup.scenario.length)
+def outcome(case: Case, result: Result) -> Iterator[str]:
+    yield from _chart(result, case.scenario.length)
     loss = f"{dollars(result.loss)} lost, against {dollars(result.unguarded_loss)} unguarded"
     if result.stopped_at is not None:
         again = f" It comes back, and trips {counted(result.restarts, 'more time')}." if result.restarts else ""
@@ -62,18 +62,17 @@ def outcome(setup: Setup, result: Result) -> Iterator[str]:
     else:
         yield f"NOT STOPPED: {loss}."
         yield from (f"After {duration(time)}, {text}." for time, text in result.timeline[:3])
-    if advice := advise(setup, result):
+    if advice := advise(case, result):
         yield f"To cut it most: {advice.text}. The loss is then {dollars(advice.loss)}."
-    yield from setup.assumptions()
+    yield from case.assumptions()
 
 
-def timeline(setup: Setup, result: Result) -> Iterator[str]:
+def timeline(case: Case, result: Result) -> Iterator[str]:
     events = [Event(0, "the spending starts"), *result.timeline[:_FIRST_EVENTS]]
     if left_out := result.timeline[_FIRST_EVENTS:]:
         events.append(Event(left_out[-1].time, f"the last of {counted(len(left_out), 'more event')}"))
-    events.append(
-        Event(setup.scenario.length, "the scenario ends" + ("" if result.rule else ", and no rule has tripped"))
-    )
+    ending = "the scenario ends" if result.rule else "the scenario ends, and no rule has tripped"
+    events.append(Event(case.scenario.length, ending))
     for time, text in events:
         yield f"{duration(time):>11}  {dollars(round(total(result.flows, time))):>12}  {text}"
 
@@ -84,12 +83,9 @@ def untripped(config: Config) -> Iterator[str]:
             yield f"{provider}: no limit, since no rule is sure to count its dollars."
             continue
         hour, midnight, month = (dollars(cents(amount)) for amount in most[:3])
-        hour += " in an hour" + (f" ({midnight} across midnight)" if midnight != hour else "")
-        yield (
-            f"{provider}: just under {hour} and {month} in a 31-day month"
-            + (f", {most.scope}" if most.scope else "")
-            + "."
-        )
+        across = f" ({midnight} across midnight)" if midnight != hour else ""
+        scope = f", {most.scope}" if most.scope else ""
+        yield f"{provider}: just under {hour} in an hour{across} and {month} in a 31-day month{scope}."
     yield "Spend that no source sees has no limit."
 
 
@@ -97,7 +93,7 @@ def _ceilings(config: Config) -> dict[str, Ceilings | None]:
     """By provider, those of its least guarded account."""
     return {
         provider: max(
-            map(ceilings, arrangements(config, steady(DOLLAR, provider))),
+            map(ceilings, cases_of(config, steady(DOLLAR, provider))),
             key=lambda most: (most is None, most and (bool(most.scope), most.month, most.hour_over_midnight)),
         )
         for provider in watched(config)
@@ -122,6 +118,7 @@ def _chart(result: Result, length: float) -> Iterator[str]:
             "#" if lost > middle else small if small and lost else "." if unguarded > middle else " "
             for lost, unguarded in columns
         )
-        yield f"{(dollars(top) if row == _HEIGHT - 1 else ''):>{margin}} |{marks}".rstrip()
+        label = dollars(top) if row == _HEIGHT - 1 else ""
+        yield f"{label:>{margin}} |{marks}".rstrip()
     legend = "_ and # lost   . unguarded"
     yield f"{'':{margin}} 0{legend:^{_WIDTH - len(duration(length))}}{duration(length)}"

@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterator, Sequence
 from math import ceil
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated
 
 from pydantic import Field
 
 from spend_watchdog.config.document import ConfigError, Document, Place
 from spend_watchdog.config.settings import Settings
+from spend_watchdog.config.traits import PROVIDERS, Provider
 from spend_watchdog.config.values import (
     LONGEST_DURATION,
     Count,
@@ -25,9 +26,6 @@ from spend_watchdog.config.values import (
 from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR, Measure, dollars
-
-Provider = Literal["openai", "anthropic", "openrouter", "litellm", "bedrock", "ec2"]
-PROVIDERS: tuple[Provider, ...] = get_args(Provider)
 
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).with_name("incidents").glob("*.yaml"))}
 
@@ -108,7 +106,7 @@ def find(words: Sequence[str]) -> dict[str, Scenario]:
 
 def load(path: Path) -> Scenario:
     document = Document(path)
-    if isinstance(alone := document.data.get("phases"), dict):  # Its lines are known by a place with no index.
+    if isinstance(alone := document.data.get("phases"), dict):  # One phase, not a list: its line numbers have no index.
         document.validate(Phase, alone, ("phases",))
         document.finish()
     scenario = document.validate(Scenario, document.data)

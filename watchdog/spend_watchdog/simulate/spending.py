@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from math import inf
 from typing import NamedTuple
 
+from spend_watchdog.config.traits import Activity
 from spend_watchdog.core.charges import Labels, labels
 from spend_watchdog.core.units import HOUR, MINUTE
-from spend_watchdog.simulate.assumptions import Effect, Setup
+from spend_watchdog.simulate.cases import Case
 
 _LEAST_BILLED = MINUTE  # For an instance.
 
@@ -29,32 +30,32 @@ class Flow(NamedTuple):
 class Block(NamedTuple):
     """A stop that holds from `since`."""
 
-    effects: tuple[Effect, ...]
+    ends: tuple[Activity, ...]
     since: float
     sweep: float = 0
 
     def end_of(self, flow: Flow) -> float:
-        if "calls" in self.effects:
+        if "calls" in self.ends:
             return self.since
-        if flow.start > self.since and "launches" in self.effects:
+        if flow.start > self.since and "launches" in self.ends:
             return flow.start
-        if "instances" not in self.effects:
+        if "instances" not in self.ends:
             return inf
         # At worst, a launch comes just after a sweep.
         swept = self.since if flow.start <= self.since else flow.start + self.sweep
         return max(swept, flow.start + _LEAST_BILLED)
 
 
-def planned(setup: Setup) -> Iterator[Flow]:
+def planned(case: Case) -> Iterator[Flow]:
     """In the order of their starts. Only instances overlap."""
-    singly = any(rule.each == "instance" for rule in setup.rules.values())
+    singly = any(rule.each == "instance" for rule in case.rules.values())
     start, launched = 0.0, 0
-    for phase in setup.scenario.phases:
+    for phase in case.scenario.phases:
         parts = phase.instances if singly else 1
         for launch in range(phase.launches):
             for _ in range(parts):
                 launched += 1
-                tags = {"instance": f"i-{launched}", **setup.labels} if singly else setup.labels
+                tags = {"instance": f"i-{launched}", **case.labels} if singly else case.labels
                 since = start + launch * (phase.again_every or 0)
                 yield Flow(since, start + phase.length, phase.hourly / parts, labels(**tags))
         start += phase.length

@@ -8,11 +8,13 @@ from functools import partial
 
 from pydantic import BaseModel
 
-from spend_watchdog.clients.http import HttpFailure, every_page
+from spend_watchdog.clients.http import HttpFailure
 from spend_watchdog.clients.keys import Key, KeyAccount, KeySource, Listing, Moment, segment
+from spend_watchdog.clients.paging import every_page
 from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.clients.usage.anthropic import read_row
 from spend_watchdog.config.settings import Config, SourceSettings
+from spend_watchdog.config.traits import Machine, Suggestion, suggest_provider
 from spend_watchdog.config.values import SecretText, Url
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.errors import Failure
@@ -88,9 +90,16 @@ class AnthropicSettings(SourceSettings, KeySource):
     measures = ("spend", "tokens")
     resolution = MINUTE
     vendors = frozenset({"anthropic"})
+    providers = ("anthropic",)
+    delay = 5 * MINUTE
 
     admin_key: SecretText
     base_url: Url = BASE_URL
+
+    @classmethod
+    def detect(cls, machine: Machine) -> Suggestion | None:
+        variables = "ANTHROPIC_ADMIN_KEY", "ANTHROPIC_ADMIN_API_KEY"
+        return suggest_provider(machine, "admin_key", *variables, ordinary="ANTHROPIC_API_KEY")
 
     def account(self) -> Anthropic:
         root = self.base_url.rstrip("/").removesuffix("/v1")
@@ -140,7 +149,7 @@ class AnthropicSource(Source):
         except HttpFailure as failure:
             if failure.status != 400 or not self._by_speed:
                 raise
-            # Grouping by speed is a beta, and its end must not be the end of the watch.
+            # Grouping by speed is a beta, so if Anthropic withdraws it, read the report without it.
             read_series("messages", partial(self._buckets, False), poll, self._lag, reading)
             self._by_speed = False
         if not self._by_speed:

@@ -48,6 +48,8 @@ class BedrockSettings(RegionalSourceSettings):
     measures = ("spend", "tokens", "calls")
     resolution = MINUTE
     vendors = frozenset({"aws"})
+    providers = ("bedrock",)
+    delay = 5 * MINUTE
 
     def build(self, config: Config) -> Source:
         return BedrockSource(self, config)
@@ -127,7 +129,9 @@ class _Region:
 
     def _period(self, part: Range) -> int:
         age = self._now - part.start if part.end else 0
-        return HOUR if part.width == "1h" or age > _FIVE_MINUTES_KEPT else 5 * MINUTE if age > _MINUTES_KEPT else MINUTE
+        if part.width == "1h" or age > _FIVE_MINUTES_KEPT:
+            return HOUR
+        return 5 * MINUTE if age > _MINUTES_KEPT else MINUTE
 
     def _list_metrics(self) -> Iterator[_Metric]:
         for namespace, dimension in _DIMENSIONS.items():

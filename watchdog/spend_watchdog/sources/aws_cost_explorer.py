@@ -26,6 +26,8 @@ class CostExplorerSettings(AwsSourceSettings):
     labels = ("service", "account")
     resolution = DAY
     vendors = frozenset({"aws"})
+    providers = ("bedrock", "ec2")
+    delay = 12 * HOUR
     paid = True
 
     every: Interval = 4 * HOUR

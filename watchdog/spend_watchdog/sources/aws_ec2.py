@@ -18,6 +18,7 @@ from spend_watchdog.clients.aws.regions import RegionScan
 from spend_watchdog.clients.aws.settings import RegionalSourceSettings, Tags, fitting, has_all, wildcard_cautions
 from spend_watchdog.clients.aws.twins import counted_twice
 from spend_watchdog.config.settings import Config, SourceSettings
+from spend_watchdog.config.traits import USUAL_LIMITS, Machine, Suggestion
 from spend_watchdog.config.values import Duration, parse_money, typed
 from spend_watchdog.core.charges import Charge, Gauge, labels
 from spend_watchdog.core.ports import Cover, Finding, Notice, Poll, Reading, Source
@@ -124,7 +125,7 @@ class Fleet:
             # After a long absence a run begins anew, so that its past is charged in a few large pieces.
             if run and (run.launched, run.type) == (instance.launched, instance.type) and now - DAY < read >= run.start:
                 del before[instance.id]
-                # A guess that has given way to a price must not stay in the books.
+                # Once the real price is known, charge the whole run again, to replace the estimate.
                 since = run.start if run.estimated and run.hourly != usd and now - run.seen < DAY else read
                 run = run._replace(hourly=usd, estimated=bool(guess))
             else:
@@ -162,11 +163,18 @@ def _hourly(text: str) -> int:
 class Ec2SourceSettings(RegionalSourceSettings):
     labels = ("region", "instance", "instance_type")
     measures = ("spend", "rate")
+    providers = ("ec2",)
 
     tags: Tags | None = None
     except_tags: Tags | None = None
     prices: dict[str, Annotated[int, typed(_hourly)]] = Field(default_factory=dict)
     lag: Duration = 0
+
+    @classmethod
+    def detect(cls, machine: Machine) -> Suggestion | None:
+        remark, limits = "The list price of what runs, in every region.", USUAL_LIMITS | {"burst": "rate: $20/h"}
+        source = Suggestion("ec2", {}, remark, "AWS is configured", group="aws", limits=limits)
+        return source if machine.has_aws() else None
 
     def build(self, config: Config) -> Source:
         return Ec2Source(self, config)

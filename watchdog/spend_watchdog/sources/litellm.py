@@ -2,8 +2,10 @@
 
 from pydantic import BaseModel
 
-from spend_watchdog.clients.http import HttpFailure, every_page
+from spend_watchdog.clients.http import HttpFailure
 from spend_watchdog.clients.keys import Dollars, Key, KeyAccount, KeyTotals, Listing, Moment, hashed
+from spend_watchdog.clients.paging import every_page
+from spend_watchdog.config.traits import Machine, Suggestion
 from spend_watchdog.config.values import Url
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import DOLLAR
@@ -142,8 +144,19 @@ def _is_refusal(failure: HttpFailure) -> bool:
 
 class LiteLLMSettings(TotalsSettings):
     vendors = frozenset({"openai", "anthropic", "aws", "openrouter"})
+    providers = ("litellm",)
+    delay = 10
 
     base_url: Url = BASE_URL
+
+    @classmethod
+    def detect(cls, machine: Machine) -> Suggestion | None:
+        if not machine.first_set("LITELLM_MASTER_KEY"):
+            return None
+        address = machine.first_set("LITELLM_PROXY_API_BASE", "LITELLM_BASE_URL")
+        settings = {"base_url": f"${{{address}}}" if address else BASE_URL, "api_key": "${LITELLM_MASTER_KEY}"}
+        remark = "The spend of each of the proxy's keys."
+        return Suggestion("litellm", settings, remark, "LITELLM_MASTER_KEY is set", group="litellm")
 
     def account(self) -> LiteLLM:
         # Clients are given the proxy's address with /v1 or without. Its key routes are at the root.

@@ -5,18 +5,20 @@ spend limit of one cent a month.
 """
 
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Annotated, Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from spend_watchdog.clients.http import HttpFailure, every_page
+from spend_watchdog.clients.http import HttpFailure
 from spend_watchdog.clients.keys import Key, KeyAccount, KeySource, Listing, gathered, segment
+from spend_watchdog.clients.paging import every_page
 from spend_watchdog.clients.prices import Cost, Pricer
 from spend_watchdog.clients.usage.fields import FREE, UNPRICED, Table, counts_in, tier
 from spend_watchdog.clients.usage.report import unpriced
 from spend_watchdog.config.settings import Config, SourceSettings
+from spend_watchdog.config.traits import Machine, Suggestion, suggest_provider
 from spend_watchdog.config.values import SecretText, Url
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.errors import Failure
@@ -59,18 +61,6 @@ Item = TypeVar("Item", bound=_Named)
 class _Page(BaseModel, Generic[Item]):
     data: list[Item]
     has_more: bool | None = None
-
-
-class _ProjectRow(BaseModel):
-    project_id: str | None = None
-
-
-class _Day(BaseModel):
-    results: list[_ProjectRow]
-
-
-class _DailyUsage(BaseModel):
-    data: list[_Day]
 
 
 class OpenAI(KeyAccount):
@@ -139,7 +129,7 @@ class OpenAI(KeyAccount):
                 "limit": 31,
                 "group_by[]": "project_id",
             }
-            days = self.call("GET", "organization/usage/completions", query).parsed(_DailyUsage).data
+            days = self.call("GET", "organization/usage/completions", query).parsed(_UsagePage).data
             if not (projects := {row.project_id for day in days for row in day.results if row.project_id}):
                 raise
             return sorted(projects), [f"projects with no recent usage are unread: {failure}"]
@@ -223,7 +213,7 @@ OTHER_FIELDS: Table = {
 }
 
 
-def _tokens(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+def _tokens(row: Row) -> Usage:
     counts = {
         "input_tokens": row.input_tokens,
         "cache_read_tokens": row.input_cached_tokens,
@@ -239,37 +229,30 @@ def _tokens(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
     }
     # Priced as one request, a minute of ordinary calls would get the long-context rate.
     mean = row.input_tokens / row.num_model_requests if row.num_model_requests else 0
-    variant = tier("batch" if row.batch else row.service_tier)
-    return pricer.cost([Usage(row.model, counts, "openai", variant, mean)], start)
+    return Usage(row.model, counts, "openai", tier("batch" if row.batch else row.service_tier), mean)
 
 
-def _speech(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
-    return pricer.cost([Usage(row.model, {"input_characters": row.characters}, "openai")], start)
+def _cost(kind: str, row: Row, start: int, end: int, pricer: Pricer) -> Cost:
+    def listed(**counts: int) -> Cost:
+        return pricer.cost([Usage(row.model, counts, "openai")], start)
 
-
-def _transcription(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
-    counts = {"audio_seconds": row.seconds, "input_audio_seconds": row.seconds}
-    return pricer.cost([Usage(row.model, counts, "openai")], start)
-
-
-def _web_searches(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
-    return Cost(pricer.cost([Usage(row.model, {"web_searches": row.num_requests}, "openai")], start).usd)
-
-
-def _images(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
-    return _flat(row.images, _IMAGE.get(row.model or "", _OTHER_IMAGE), f"{safe(row.model or 'generated', 100)} images")
-
-
-def _code_sessions(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
-    return _flat(row.num_sessions, _CODE_SESSION, "code interpreter sessions")
-
-
-def _file_searches(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
-    return Cost(row.num_requests * _FILE_SEARCH)
-
-
-def _storage(row: Row, start: int, end: int, pricer: Pricer) -> Cost:
-    return Cost(round(row.usage_bytes / 2**30 * _GIGABYTE_DAY * (end - start) / DAY))
+    match kind:
+        case "audio_speeches":
+            return listed(input_characters=row.characters)
+        case "audio_transcriptions":
+            return listed(audio_seconds=row.seconds, input_audio_seconds=row.seconds)
+        case "web_search_calls":
+            return Cost(listed(web_searches=row.num_requests).usd)
+        case "images":
+            each = _IMAGE.get(row.model or "", _OTHER_IMAGE)
+            return _flat(row.images, each, f"{safe(row.model or 'generated', 100)} images")
+        case "code_interpreter_sessions":
+            return _flat(row.num_sessions, _CODE_SESSION, "code interpreter sessions")
+        case "file_search_calls":
+            return Cost(row.num_requests * _FILE_SEARCH)
+        case "vector_stores":
+            return Cost(round(row.usage_bytes / 2**30 * _GIGABYTE_DAY * (end - start) / DAY))
+    return pricer.cost([_tokens(row)], start)
 
 
 def _flat(count: int, each: int, what: str) -> Cost:
@@ -280,22 +263,21 @@ def _flat(count: int, each: int, what: str) -> Cost:
 class Kind(NamedTuple):
     quantity: str  # The field that every row must have.
     group_by: tuple[str, ...]
-    price: Callable[[Row, int, int, Pricer], Cost]
     is_call: bool = True  # A tool's use is part of a call that `completions` has counted.
 
 
 _BY_MODEL = ("project_id", "api_key_id", "model")
 KINDS = {
-    "completions": Kind("input_tokens", (*_BY_MODEL, "batch", "service_tier"), _tokens),
-    "decisions": Kind("input_tokens", (*_BY_MODEL, "batch", "service_tier"), _tokens),
-    "embeddings": Kind("input_tokens", _BY_MODEL, _tokens),
-    "images": Kind("images", _BY_MODEL, _images),
-    "audio_speeches": Kind("characters", _BY_MODEL, _speech),
-    "audio_transcriptions": Kind("seconds", _BY_MODEL, _transcription),
-    "web_search_calls": Kind("num_requests", _BY_MODEL, _web_searches, is_call=False),
-    "file_search_calls": Kind("num_requests", ("project_id", "api_key_id"), _file_searches, is_call=False),
-    "code_interpreter_sessions": Kind("num_sessions", ("project_id",), _code_sessions, is_call=False),
-    "vector_stores": Kind("usage_bytes", ("project_id",), _storage, is_call=False),
+    "completions": Kind("input_tokens", (*_BY_MODEL, "batch", "service_tier")),
+    "decisions": Kind("input_tokens", (*_BY_MODEL, "batch", "service_tier")),
+    "embeddings": Kind("input_tokens", _BY_MODEL),
+    "images": Kind("images", _BY_MODEL),
+    "audio_speeches": Kind("characters", _BY_MODEL),
+    "audio_transcriptions": Kind("seconds", _BY_MODEL),
+    "web_search_calls": Kind("num_requests", _BY_MODEL, is_call=False),
+    "file_search_calls": Kind("num_requests", ("project_id", "api_key_id"), is_call=False),
+    "code_interpreter_sessions": Kind("num_sessions", ("project_id",), is_call=False),
+    "vector_stores": Kind("usage_bytes", ("project_id",), is_call=False),
 }
 
 
@@ -303,7 +285,7 @@ def charge_for(name: str, row: Row, start: int, end: int, pricer: Pricer) -> Pri
     kind = KINDS[name]
     if kind.quantity not in row.model_fields_set:
         raise Failure(f"OpenAI answered in an unexpected form: a row of {name} has no {kind.quantity}")
-    cost = kind.price(row, start, end, pricer)
+    cost = _cost(name, row, start, end, pricer)
     unknown: list[str] = []
     counts_in(row.model_extra, OTHER_FIELDS, name, unknown)
     charge = Charge(
@@ -330,9 +312,15 @@ class OpenAISettings(SourceSettings, KeySource):
     measures = ("spend", "tokens", "calls")
     resolution = MINUTE
     vendors = frozenset({"openai"})
+    providers = ("openai",)
+    delay = 5 * MINUTE
 
     admin_key: SecretText
     base_url: Url = BASE_URL
+
+    @classmethod
+    def detect(cls, machine: Machine) -> Suggestion | None:
+        return suggest_provider(machine, "admin_key", "OPENAI_ADMIN_KEY", ordinary="OPENAI_API_KEY")
 
     def account(self) -> OpenAI:
         return OpenAI(self.base_url, self.admin_key, deadline=min(30, max(10, self.every)))

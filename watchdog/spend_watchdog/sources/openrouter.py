@@ -1,14 +1,17 @@
 """`type: openrouter`: each key's running total. An ordinary key sees itself; a management key sees and changes all."""
 
 from functools import cached_property
+from typing import Generic, TypeVar
 
 from pydantic import BaseModel
 
-from spend_watchdog.clients.http import HttpFailure, every_page
+from spend_watchdog.clients.http import HttpFailure
 from spend_watchdog.clients.keys import Dollars, Key, KeyAccount, KeyTotals, Listing, Moment, gathered, hashed, segment
+from spend_watchdog.clients.paging import every_page
+from spend_watchdog.config.traits import Machine, Suggestion, suggest_provider
 from spend_watchdog.config.values import Url
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.units import DOLLAR
+from spend_watchdog.core.units import DOLLAR, MINUTE
 from spend_watchdog.sources.base.running_totals import TotalsSettings
 
 BASE_URL = "https://openrouter.ai/api/v1"
@@ -44,16 +47,11 @@ class _Workspace(BaseModel):
     id: str
 
 
-class _OwnReply(BaseModel):
-    data: _Own
+Data = TypeVar("Data")
 
 
-class _KeyReply(BaseModel):
-    data: _Key
-
-
-class _Keys(BaseModel):
-    data: list[_Key]
+class _Reply(BaseModel, Generic[Data]):
+    data: Data
 
 
 class _Workspaces(BaseModel):
@@ -73,7 +71,7 @@ class OpenRouter(KeyAccount):
 
     def key(self, id: str, project: str = "") -> Key | None:
         answer = self.get(f"keys/{segment(id)}")
-        return answer and answer.parsed(_KeyReply).data.plain()
+        return answer and answer.parsed(_Reply[_Key]).data.plain()
 
     def disable(self, key: Key) -> None:
         self.restore(key, True)
@@ -100,7 +98,7 @@ class OpenRouter(KeyAccount):
         return own.is_management_key or own.is_provisioning_key
 
     def _own(self) -> _Own:
-        return self.call("GET", "key").parsed(_OwnReply).data
+        return self.call("GET", "key").parsed(_Reply[_Own]).data
 
     def _workspaces(self) -> list[str]:
         """None for a management key that is confined to one."""
@@ -123,7 +121,7 @@ class OpenRouter(KeyAccount):
 
         def page(offset: str | None) -> tuple[list[_Key], bool, str]:
             # Pages have no stated size and no mark on the last, so the end is the first with nothing new.
-            keys = self.call("GET", "keys", {**query, "offset": offset or 0}).parsed(_Keys).data
+            keys = self.call("GET", "keys", {**query, "offset": offset or 0}).parsed(_Reply[list[_Key]]).data
             fresh = [key for key in keys if key.hash not in seen]
             seen.update(key.hash for key in fresh)
             return fresh, bool(fresh), str(int(offset or 0) + len(keys))
@@ -133,8 +131,15 @@ class OpenRouter(KeyAccount):
 
 class OpenRouterSettings(TotalsSettings):
     vendors = frozenset({"openrouter"})
+    providers = ("openrouter",)
+    delay = MINUTE
 
     base_url: Url = BASE_URL
+
+    @classmethod
+    def detect(cls, machine: Machine) -> Suggestion | None:
+        variables = "OPENROUTER_MANAGEMENT_KEY", "OPENROUTER_PROVISIONING_KEY", "OPENROUTER_API_KEY"
+        return suggest_provider(machine, "api_key", *variables)
 
     def account(self) -> OpenRouter:
         return OpenRouter(self.base_url, self.api_key, deadline=min(30, max(10, self.every)))
