@@ -29,10 +29,10 @@ from spend_watchdog.sources.base.log_format import (
     text_at,
     time_of,
 )
-from spend_watchdog.sources.base.log_reader import EVERY_LINE, lines_in, parse
+from spend_watchdog.sources.base.log_reader import EVERY_LINE, records_in
 from spend_watchdog.sources.base.log_source import AgentSettings
 
-_DEAREST_REPLY = 10_000
+_DEAREST_REPLY = 10_000  # Dollars.
 _TOTAL_UNITS = {
     "inputTokens": "input_tokens",
     "cacheReadInputTokens": "cache_read_tokens",
@@ -60,7 +60,7 @@ class ClaudeCode(LogFormat):
     endings = (".jsonl", ".jsonl.record")
     markers = (ANY_USAGE, b'"usage"', b'"model_call"', b'"cost-state"')
     # A tool's result and a progress report repeat a sub-agent's usage, but that has its own transcript.
-    understood = frozenset({"message", "toolUseResult", "cost-state"})
+    repeats = (b'"toolUseResult"', b'"role":"assistant"', b'"cost-state"')
 
     @staticmethod
     def homes(user_home: Path) -> list[Path]:
@@ -122,9 +122,8 @@ class ClaudeCode(LogFormat):
 
     def _read_session(self, path: str, session: str) -> tuple[list[_Total], list[Call], list[Call]]:
         """Its totals, its calls with those of its sub-agents, and the calls that it copied from a parent."""
-        folder = os.path.join(os.path.dirname(path), session)
         # A new log may be missing from `logs`, and the session's folder may be under another project.
-        others = {os.path.join(inner, name) for inner, _, names in os.walk(folder) for name in names}
+        others = {str(log) for log in Path(path).with_name(session).rglob("*")}
         others.update(log for log in self.logs if f"{os.sep}{session}{os.sep}" in log)
         totals: list[_Total] = []
         own: dict[str, Call] = {}
@@ -132,9 +131,8 @@ class ClaudeCode(LogFormat):
         for log in (path, *sorted(other for other in others if other.endswith(self.endings))):
             state: State = {}
             ended, latest = len(totals), 0.0
-            for line in lines_in(log, EVERY_LINE):
-                with suppress(ValueError, OverflowError):  # A bad line is reported when the log is followed.
-                    record = parse(line.text)
+            for record in records_in(log, EVERY_LINE):
+                with suppress(ValueError, OverflowError):
                     if record.get("type") == "cost-state":
                         if log == path and record.get("sessionId") == session:
                             totals.append(_total_in(record))
@@ -202,9 +200,9 @@ def _totals_in(path: str, stamp: Stamp) -> list[_Total]:
     """`stamp` makes the cache miss once the log has changed."""
     totals = []
     with suppress(OSError):
-        for line in lines_in(path, [b'"cost-state"']):
+        for record in records_in(path, [b'"cost-state"']):
             with suppress(ValueError, OverflowError):
-                totals.append(_total_in(parse(line.text)))
+                totals.append(_total_in(record))
     return totals
 
 

@@ -10,10 +10,10 @@ reached 400 too, but after the fork, so that is no copy. A replay is always a pr
 If the parent's log is gone, the replay is taken to be the opening burst: a model needs seconds to answer.
 """
 
-import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ from spend_watchdog.sources.base.log_format import (
     text_at,
     time_of,
 )
-from spend_watchdog.sources.base.log_reader import lines_in, parse
+from spend_watchdog.sources.base.log_reader import records_in
 from spend_watchdog.sources.base.log_source import AgentSettings
 
 _UNNAMED = "unnamed"
@@ -59,7 +59,11 @@ class Codex(LogFormat):
     home_files = ("config.toml", "auth.json", "history.jsonl", "version.json")
     folders = ("sessions", "archived_sessions")
     markers = (ANY_USAGE, b'"token_', b'"turn_context"', b'"session_meta"', b'"thread_settings_applied"')
-    understood = frozenset({"token_usage_record", "latest_token_usage_record", "total_token_usage", "last_token_usage"})
+    repeats = (b"token_usage",)
+
+    def __init__(self, logs: Mapping[str, Stamp], since: float) -> None:
+        super().__init__(logs, since)
+        self._steps_of = lru_cache(maxsize=8)(self._read_steps)
 
     @staticmethod
     def homes(user_home: Path) -> list[Path]:
@@ -115,28 +119,24 @@ class Codex(LogFormat):
             return True
         return any(key != step.key and abs(own.get(key, 0) - step.time) < _BURST_GAP for key in earlier)
 
-    def _steps_of(self, session: str) -> dict[str, float] | None:
-        """Its log is read however old it is. None if that is gone, compressed or unreadable."""
-        if session not in self._found:
-            self._found[session] = self._log_of(session)
+    def _read_steps(self, session: str) -> dict[str, float] | None:
+        """When each step was first logged, by its key. None if the session's log is gone, compressed or unreadable."""
+        steps: dict[str, float] = {}
         with suppress(OSError):
-            if path := self._found[session]:
-                return _steps_in(path, Stamp.of(os.stat(path)))
+            if path := self._log_of(session):
+                for record in records_in(path, [b'"token_']):
+                    with suppress(ValueError):
+                        if step := _step_in(record):
+                            steps.setdefault(step.key, step.time)
+                return steps
         return None
-
-    @cached_property
-    def _found(self) -> dict[str, str | None]:
-        return {}
 
     def _log_of(self, session: str) -> str | None:
         if named := [path for path in self.logs if path.endswith(f"-{session}.jsonl")]:
             return max(named, key=lambda path: self.logs[path].size)
-        for path, stamp in self.logs.items():
-            if stamp.written >= self.since and not _USUAL_NAME.search(path):
-                with suppress(OSError, ValueError), open(path, "rb") as file:
-                    if text_at(parse(file.readline(1024 * 1024)), "payload", "id") == session:
-                        return path
-        return None
+        renamed = [path for path in self.logs if self.logs[path].written >= self.since and not _USUAL_NAME.search(path)]
+        openings = ((path, next(records_in(path, [b'"session_meta"']), None)) for path in renamed)
+        return next((path for path, first in openings if text_at(first, "payload", "id") == session), None)
 
 
 class CodexSettings(AgentSettings):
@@ -144,17 +144,6 @@ class CodexSettings(AgentSettings):
     providers = ("openai",)
     environment = ("CODEX_HOME",)
     vendors = frozenset({"openai", "openrouter"})
-
-
-@lru_cache(maxsize=8)
-def _steps_in(path: str, stamp: Stamp) -> dict[str, float]:
-    """When each step was first logged, by its key and in order. `stamp` makes the cache miss if the log has changed."""
-    steps: dict[str, float] = {}
-    for line in lines_in(path, [b'"token_']):
-        with suppress(ValueError):
-            if step := _step_in(parse(line.text)):
-                steps.setdefault(step.key, step.time)
-    return steps
 
 
 def _step_in(record: Record) -> Step | None:

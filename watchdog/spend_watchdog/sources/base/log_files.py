@@ -2,7 +2,6 @@
 
 import glob
 import heapq
-import math
 import os
 import stat
 import sys
@@ -14,9 +13,9 @@ from typing import NamedTuple
 if sys.platform == "linux":
     from inotify_simple import INotify, flags
 
-ROUND = 60  # Seconds in which every file is looked at, whatever the kernel says.
+ROUND = 60  # Seconds between looks at every file, whatever inotify says.
 _RECENT = 50  # So many of the files last written, and of the folders, are looked at in every poll.
-_CLOCK_GRAIN = 2  # A folder that changed this recently can change again under the same time.
+_CLOCK_GRAIN = 2
 
 
 class Stamp(NamedTuple):
@@ -31,18 +30,16 @@ class Stamp(NamedTuple):
 
 
 class LogTree:
-    """The logs under some folders. inotify misses network mounts and has limits, so all are also looked at in turn."""
+    """The logs under some folders. inotify misses network mounts and has limits, so they are looked at as well."""
 
     def __init__(self, roots: list[str], endings: tuple[str, ...]) -> None:
         self.logs: dict[str, Stamp] = {}
         self.unreadable: dict[str, OSError] = {}
         self._roots, self._endings = roots, endings
         self._folders: dict[str, Stamp] = {}
-        self._just_changed: set[str] = set()
         self._by_inode: dict[str, str] = {}
         self._recent: set[str] = set()
-        self._round: list[str] = []
-        self._refreshed = 0.0
+        self._last_round = 0.0
         self._inotify: INotify | None = None
         self._watched: dict[int, str] = {}
 
@@ -50,20 +47,15 @@ class LogTree:
         """The logs that have appeared, changed or gone."""
         events = self._inotify.read(timeout=0) if self._inotify else []
         told = {os.path.join(self._watched[e.wd], e.name).rstrip(os.sep) for e in events if e.wd in self._watched}
-        overflowed = any(event.mask & flags.Q_OVERFLOW for event in events)
-        elapsed = ROUND if overflowed else min(ROUND, abs(now - self._refreshed))
-        share = math.ceil((len(self.logs) + len(self._folders)) * elapsed / ROUND)
-        self._refreshed = now
-        if share > len(self._round):
-            self._round = [*{*self._folders, *self.logs}.difference(self._round), *self._round]
-            self._recent = {*_latest(self.logs), *_latest(self._folders)}
-        due = {*self._roots, *self._recent, *self._just_changed, *self.unreadable, *told}
-        due.update(self._round.pop() for _ in range(min(share, len(self._round))))
+        due = {*self._roots, *self._recent, *self.unreadable, *told}
+        if abs(now - self._last_round) >= ROUND or any(event.mask & flags.Q_OVERFLOW for event in events):
+            due, self._last_round = {*due, *self._folders, *self.logs}, now
         changed: set[str] = set()
-        waiting = list(due)
+        waiting, folders = list(due), len(self._folders)
         while waiting:
             waiting += self._look(waiting.pop(), changed)
-        self._recent.update(changed if len(changed) <= _RECENT else _latest(self.logs))
+        if changed or len(self._folders) != folders:
+            self._recent = {*_latest(self.logs), *_latest(self._folders)}
         return changed
 
     def close(self) -> None:
@@ -94,15 +86,13 @@ class LogTree:
             pass
         except OSError as error:
             self.unreadable[path] = error
-        self._just_changed.discard(path)
-        if folder := self._folders.pop(path, None):
-            self._by_inode.pop(folder.inode, None)
+        self._folders.pop(path, None)
         if self.logs.pop(path, None):
             changed.add(path)
         return []
 
     def _list(self, path: str, stamp: Stamp) -> list[str]:
-        if self._folders.get(path) == stamp and path not in self._just_changed:
+        if self._folders.get(path) == stamp:
             return []
         twin = self._by_inode.get(stamp.inode, path)
         if twin != path and os.path.exists(twin) and os.path.samefile(twin, path):
@@ -110,11 +100,9 @@ class LogTree:
         self._watch(path)  # Before listing, so that nothing can fall between the two.
         with os.scandir(path) as entries:
             inside = [entry.path for entry in entries if entry.name.endswith(self._endings) or entry.is_dir()]
-        self._folders[path], self._by_inode[stamp.inode] = stamp, path
-        if abs(time.time() - stamp.written) < _CLOCK_GRAIN:
-            self._just_changed.add(path)
-        else:
-            self._just_changed.discard(path)
+        # A folder can change again within the grain of its clock. With another size, it is listed once more.
+        self._folders[path] = stamp._replace(size=-1) if abs(time.time() - stamp.written) < _CLOCK_GRAIN else stamp
+        self._by_inode[stamp.inode] = path
         return [path for path in inside if path not in self.logs and path not in self._folders]
 
 

@@ -52,7 +52,7 @@ class LogFormat(ABC):
     folders: ClassVar[tuple[str, ...]]  # Those under its home that hold logs, at any depth. The main one is first.
     endings: ClassVar[tuple[str, ...]] = (".jsonl",)  # Of the names of logs.
     markers: ClassVar[tuple[bytes, ...]] = (ANY_USAGE,)  # A line with none of these is not parsed.
-    understood: ClassVar[frozenset[str]] = frozenset()  # Types of record, and fields, whose counts need no warning.
+    repeats: ClassVar[tuple[bytes, ...]] = ()  # A line with one of these may show tokens that are counted elsewhere.
 
     def __init__(self, logs: Mapping[str, Stamp], since: float) -> None:
         self.logs = logs  # All of the source's, by path.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
 from spend_watchdog.core.ports import Notice, Poll, Reading
@@ -25,7 +26,7 @@ class Line(NamedTuple):
     too_long: bool = False  # `text` is only its start.
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Bookmark:
     offset: int = 0
     tail: str = ""  # A hash of the bytes just before the offset.
@@ -60,10 +61,12 @@ class Bookmark:
             yield lines
 
 
-def lines_in(path: str, markers: Sequence[bytes]) -> Iterator[Line]:
+def records_in(path: str, markers: Sequence[bytes]) -> Iterator[dict[str, Any]]:
+    """Bad lines are left out. They are reported when the log is followed."""
     with open(path, "rb") as file:
-        for lines in Bookmark().read_on(file, markers):
-            yield from lines
+        for line in chain.from_iterable(Bookmark().read_on(file, markers)):
+            with suppress(ValueError):
+                yield parse(line.text)
 
 
 def _marked(block: bytes, size: int, offset: int, markers: Sequence[bytes]) -> list[Line]:

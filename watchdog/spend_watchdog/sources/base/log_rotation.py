@@ -7,14 +7,14 @@ A line with no id is known by its family, its offset and its text. So there are 
     a copy                           go on from where the original was read to, in its family
 """
 
+import glob
 import os
 import re
 import stat
-from collections import defaultdict
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, cached_property
 from typing import Any, BinaryIO
 
 from spend_watchdog.core.errors import Failure
@@ -32,7 +32,7 @@ _LINES_PER_READING = 5000
 _Files = dict[str, tuple[str, os.stat_result]]  # By the memo's key: the path, and its status.
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Place(Bookmark):
     """How far one file has been read. It holds hashes, never the file's text."""
 
@@ -57,7 +57,7 @@ class RotatedLogs:
 
     def __init__(self, poll: Poll, reading: Reading) -> None:
         self._poll, self._reading = poll, reading
-        self._files_in = cache(_files_in)
+        self._memo = ChainMap(reading.memo, dict(poll.memo))  # As it will be once the reading is filed.
         self._waiting: dict[str, float] = {}
         self._unlisted: set[str] = set()  # Known files that the config no longer names.
         self._bytes = self._lines = 0
@@ -76,8 +76,9 @@ class RotatedLogs:
                     yield from self._follow(key, path)
             except OSError as error:
                 errors.append(f"cannot read {path}: {error.strerror}")
-        self._reading.memo[_WAITING] = self._waiting or None
-        self._forget_oldest()
+        self._memo[_WAITING] = self._waiting or None
+        former = sorted(self._known(_FORMER), key=lambda key: self._memo[key]["stamp"][1:])
+        self._memo.update(dict.fromkeys(former[:-_MOST_FORMER]))
         if errors:
             self._reading.error = errors[0] + (f", and {len(errors) - 1} more" if errors[1:] else "")
             if len(errors) == len(files):
@@ -90,20 +91,19 @@ class RotatedLogs:
     def _departed(self, listed: _Files) -> _Files:
         """Known files that were rotated out of the listing. Their writer may not have noticed yet."""
         found = {}
-        for key, known in self._poll.memo.items():
-            if not key.startswith(_FILE):
-                continue
+        for key, known in self._known(_FILE).items():
             path = known["path"]
             if (file := listed.get(key)) is None:
-                file = _regular_files([path]).get(key) or self._files_in(os.path.dirname(path)).get(key)
+                file = _regular_files([path]).get(key) or _files_beside(path).get(key)
                 if not file or (file[0] == path and file[1].st_mtime <= self._poll.now - DAY):
-                    self._retire(key, known)
+                    self._retire(known)
+                    self._memo[key] = None
                     continue
                 found[key] = file
                 if file[0] == path:
                     self._unlisted.add(key)
             if path != file[0] and known["head"] != known["anchor"]:
-                self._retire(None, known)  # An editor, too, renames the old file and writes a new one in its place.
+                self._retire(known)  # An editor, too, renames the old file and writes a new one in its place.
         return found
 
     def _follow(self, key: str, path: str) -> Iterator[tuple[Place, Line]]:
@@ -115,16 +115,15 @@ class RotatedLogs:
             if known := self._poll.memo.get(key):
                 place = Place.restored(known, path)
                 if not place.fits(file):
-                    self._retire(key, known)
+                    self._retire(known)
                     yield from self._rest_from_copy(place)
-                    place = None
+                    self._memo[key] = place = None
             if place := place or self._first_place(key, file, path):
                 yield from self._read(key, file, place, [info.st_size, info.st_mtime_ns])
 
     def _rest_from_copy(self, place: Place) -> Iterator[tuple[Place, Line]]:
         """Copy-and-truncate leaves the lines written since the last poll in the copy alone: the longest one."""
-        beside = self._files_in(os.path.dirname(place.path))
-        for key, (path, _) in sorted(beside.items(), key=lambda file: -file[1][1].st_size):
+        for key, (path, _) in sorted(_files_beside(place.path).items(), key=lambda file: -file[1][1].st_size):
             if path != place.path and key not in self._poll.memo and _is_named_after(path, place.origin):
                 with suppress(OSError), open(path, "rb") as file:
                     if _head_of(file) == place.head and place.fits(file):
@@ -143,24 +142,22 @@ class RotatedLogs:
             if self._is_full():
                 stamp = []
                 break
-        known = self._reading.memo[key] = asdict(replace(place, stamp=stamp))
-        if key not in self._poll.memo:
-            self._by_head[place.head][key] = known
+        self._memo[key] = asdict(replace(place, stamp=stamp))
 
     def _first_place(self, key: str, file: BinaryIO, path: str) -> Place | None:
         """Where to start in a file with no known past. None if it is too early to say."""
         if not (head := _head_of(file)):
             return None
-        place = Place(path, path, digest(os.fsencode(f"{path} {self._poll.now}")), head)
-        former_key = _FORMER + digest(os.fsencode(path))
-        if known := self._reading.memo.get(former_key, self._poll.memo.get(former_key)):
+        place = Place(path=path, origin=path, family=digest(os.fsencode(f"{path} {self._poll.now}")), head=head)
+        if known := self._memo.get(_FORMER + digest(os.fsencode(path))):
             former = Place.restored(known, path)
             if former.head == head and former.fits(file):
                 return former
             # A file of one repeated line cannot be told from a new one that starts the same way.
             if former.head != former.anchor and not _skip_to(file, former.anchor, place) and former.head == head:
                 place.family = former.family
-        alike = {name: other for name, other in self._by_head[head].items() if other["origin"] != path}
+        others = self._known(_FILE) | self._known(_FORMER)
+        alike = {name: other for name, other in others.items() if other["head"] == head and other["origin"] != path}
         for name, other in alike.items():
             if name.startswith(_FORMER) or name in self._unlisted or _is_named_after(path, other["origin"]):
                 if (original := Place.restored(other, path)).fits(file):
@@ -176,25 +173,12 @@ class RotatedLogs:
                 return None
         return place
 
-    def _retire(self, key: str | None, known: dict[str, Any]) -> None:
-        """What `known` describes is no longer at its path. `key` is its file's, if that has ended too."""
-        if key:
-            self._reading.memo[key] = None
-        former = _FORMER + digest(os.fsencode(known["path"]))
-        self._reading.memo[former] = self._by_head[known["head"]][former] = known
+    def _retire(self, known: dict[str, Any]) -> None:
+        """The file is no longer at its path. What comes there next may be an edited copy of it."""
+        self._memo[_FORMER + digest(os.fsencode(known["path"]))] = known
 
-    def _forget_oldest(self) -> None:
-        memo = self._reading.memo
-        former = {key: known for key, known in {**self._poll.memo, **memo}.items() if key.startswith(_FORMER)}
-        memo.update(dict.fromkeys(sorted(former, key=lambda key: former[key]["stamp"][1:])[:-_MOST_FORMER]))
-
-    @cached_property
-    def _by_head(self) -> defaultdict[str, dict[str, dict[str, Any]]]:
-        index: defaultdict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
-        for key, known in self._poll.memo.items():
-            if key.startswith((_FILE, _FORMER)):
-                index[known["head"]][key] = known
-        return index
+    def _known(self, prefix: str) -> dict[str, dict[str, Any]]:
+        return {key: known for key, known in self._memo.items() if known and key.startswith(prefix)}
 
 
 def _key(info: os.stat_result) -> str:
@@ -211,10 +195,8 @@ def _regular_files(paths: Iterable[str]) -> _Files:
     return files
 
 
-def _files_in(folder: str) -> _Files:
-    with suppress(OSError):
-        return _regular_files(os.path.join(folder, name) for name in os.listdir(folder))
-    return {}
+def _files_beside(path: str) -> _Files:
+    return _regular_files(glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "*"), include_hidden=True))
 
 
 def _head_of(file: BinaryIO) -> str:

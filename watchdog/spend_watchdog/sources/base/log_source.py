@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import astuple
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -15,13 +16,13 @@ from spend_watchdog.core.ports import Finding, Notice, Poll, Reading, Source
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
 from spend_watchdog.sources.base.log_files import LogTree, Stamp
-from spend_watchdog.sources.base.log_format import Call, LogFormat, Record, State, text_at, time_of
+from spend_watchdog.sources.base.log_format import Call, LogFormat, State, text_at, time_of
 from spend_watchdog.sources.base.log_reader import MOST_TOKENS, BadLines, Bookmark, Line, clock_of, digest, parse
 
 _LOG = "log "  # With an inode after it, the memo's key for how far that log has been read.
 _BYTES_PER_READING = 32 * 1024 * 1024
 _CALLS_PER_READING = 2000
-_COUNT_NAME = re.compile(r"(input|output|prompt|completion)_?tokens", re.IGNORECASE)
+_TOKEN_COUNT = re.compile(rb'"(input|output|prompt|completion)_?tokens": *[1-9]', re.IGNORECASE)
 
 
 class LogSettings(SourceSettings):
@@ -159,11 +160,12 @@ class _Batch:
         poll, reading = self._poll, self._reading
         calls: dict[str, Call] = {}
         with open(path, "rb", buffering=0) as file:
-            stamp, mark, state = Stamp.of(os.fstat(file.fileno())), Bookmark(), {}
-            if known := poll.memo.get(_LOG + stamp.inode):
-                offset, tail, skipping = known["mark"]
-                if (stored := Bookmark(offset=offset, tail=tail, skipping=skipping)).fits(file):
-                    mark, state = stored, dict(known["state"])
+            stamp = Stamp.of(os.fstat(file.fileno()))
+            known = poll.memo.get(_LOG + stamp.inode)
+            if known and (mark := Bookmark(*known["mark"])).fits(file):
+                state = dict(known["state"])
+            else:
+                mark, state = Bookmark(), {}
             began, seen = mark.offset, [stamp.size, stamp.written]
             for lines in self._format.read_on(file, mark, state):
                 for line in lines:
@@ -179,8 +181,7 @@ class _Batch:
             text = f"{path}: its times are in the future, so calls are dated by when it was written. Check the clocks"
             reading.notices.append(Notice("future", text))
         reading.charges += [self._charge(call, clock.corrected(call.time)) for call in calls.values()]
-        place = [mark.offset, mark.tail, mark.skipping]
-        reading.memo[_LOG + stamp.inode] = {"mark": place, "seen": seen, "state": state}
+        reading.memo[_LOG + stamp.inode] = {"mark": list(astuple(mark)), "seen": seen, "state": state}
         self._bytes += mark.offset - began
         return stamp
 
@@ -197,7 +198,7 @@ class _Batch:
             return []
         if calls:
             self.bad_lines.reset()
-        elif _shows_usage(record, self._format.understood):
+        elif not any(sign in line.text for sign in self._format.repeats) and _TOKEN_COUNT.search(line.text):
             kind = safe(text_at(record, "type") or "unnamed", 40)
             text = f"{path}: a line of type {kind} shows usage that is not counted, so the total may be too low"
             self._reading.notices.append(Notice(f"usage line {kind}", text))
@@ -208,20 +209,6 @@ class _Batch:
         self._reading.notices += (*cost.guesses, *call.notices)
         id, tags = digest(call.id.encode(errors="replace")), labels(project=call.project, model=call.usage[0].model)
         return Charge(id, max(0, end - call.span), end, cost.usd, call.tokens, 1, tags, bool(cost.guesses), cost.usage)
-
-
-def _shows_usage(record: Record, understood: frozenset[str]) -> bool:
-    """Whether a record has a count of tokens outside the `understood` types of line and fields."""
-    pending: list[object] = [] if text_at(record, "type") in understood else [record]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, list):
-            pending += value
-        elif isinstance(value, dict):
-            if any(isinstance(item, int) and item and _COUNT_NAME.fullmatch(name) for name, item in value.items()):
-                return True
-            pending += (item for name, item in value.items() if name not in understood)
-    return False
 
 
 def _is_unread(stamp: Stamp, poll: Poll) -> bool:
