@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeVar
 import httpx2
 from pydantic import BaseModel, ValidationError
 
-from spend_watchdog.clients.paging import every_page as every_page
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import duration

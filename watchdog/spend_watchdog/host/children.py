@@ -32,7 +32,7 @@ def running(name: str, line: Sequence[str], **options: Any) -> Iterator[subproce
         try:
             yield child
         except subprocess.TimeoutExpired as late:
-            raise Failure(f"{name} timed out: no full answer within {duration(late.timeout)}") from None
+            raise Failure(f"timed out: no full answer within {duration(late.timeout)}") from None
         finally:
             helpers.discard(child.pid)
             if child.returncode is None:

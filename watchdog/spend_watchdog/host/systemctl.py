@@ -37,7 +37,10 @@ class Manager(NamedTuple):
     def run(self, *words: str) -> str:
         line, pipe = [*self.command, "--no-ask-password", *words], subprocess.PIPE
         with children.running("systemctl", line, stdout=pipe, stderr=pipe, errors="replace") as child:
-            output, complaint = child.communicate(timeout=_DEADLINE)
+            try:
+                output, complaint = child.communicate(timeout=_DEADLINE)
+            except subprocess.TimeoutExpired:
+                raise Failure(f"systemd did not answer within {_DEADLINE}s") from None
         if child.returncode == 0:
             return str(output)
         if "Access denied" in complaint or "authentication required" in complaint:

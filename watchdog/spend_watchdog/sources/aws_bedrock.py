@@ -9,8 +9,7 @@ from typing import NamedTuple
 from spend_watchdog.clients.aws.account import AwsAccount
 from spend_watchdog.clients.aws.instances import batches
 from spend_watchdog.clients.aws.regions import RegionScan
-from spend_watchdog.clients.aws.settings import RegionalSourceSettings
-from spend_watchdog.clients.aws.twins import counted_twice
+from spend_watchdog.clients.aws.settings import RegionalSourceSettings, counted_twice
 from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.clients.usage.report import unpriced
 from spend_watchdog.config.settings import Config

@@ -15,8 +15,14 @@ from pydantic import Field
 from spend_watchdog.clients.aws.hourly import Hourly, Offer, PriceList, Quote, price_list
 from spend_watchdog.clients.aws.instances import Instance, instances
 from spend_watchdog.clients.aws.regions import RegionScan
-from spend_watchdog.clients.aws.settings import RegionalSourceSettings, Tags, fitting, has_all, wildcard_cautions
-from spend_watchdog.clients.aws.twins import counted_twice
+from spend_watchdog.clients.aws.settings import (
+    RegionalSourceSettings,
+    Tags,
+    counted_twice,
+    fitting,
+    has_all,
+    wildcard_cautions,
+)
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.traits import USUAL_LIMITS, Machine, Suggestion
 from spend_watchdog.config.values import Duration, parse_money, typed
