@@ -12,6 +12,7 @@ _WRAPPINGS = (
     re.compile(r"(?::(?:nitro|floor|online|exacto|thinking|beta))+$"),  # OpenRouter's routing.
     re.compile(r"^[^/]*/"),  # A router, or a vendor.
     re.compile(r"^.*/"),  # The vendor behind a router, or the rest of a path or an ARN.
+    re.compile(r"^[a-z]+--"),  # A vendor, as in anthropic--claude-4.5-sonnet.
     BEDROCK_PREFIX,
     re.compile(r"(?:-v\d+)?:\d(?::\d+k)?$|(?<=\d)-v1$"),  # Bedrock's revision.
     re.compile(r"[-@](?:20\d\d-?\d\d-?\d\d|latest|default)$"),  # A snapshot.
@@ -41,7 +42,7 @@ class Name(NamedTuple):
     def parse(cls, model: str) -> "Name":
         if model.lower().startswith("ft:"):  # A fine-tuned model: ft:BASE:OWNER:LABEL:ID.
             model = model.split(":")[1]
-        bare = spellings(model)[-1]
+        bare = re.sub(r"^(?=opus|sonnet|haiku)", "claude-", spellings(model)[-1])  # Aliases leave the family out.
         # A size such as 70b is a word. A number of three digits or more is a date or a serial number.
         words = re.findall(r"\d+(?:\.\d+)?[bk]\b|[a-z]+", bare)
         number = re.search(r"(?<![\d.])(\d\d?)(?:[.-](\d\d?)(?![\dbk]))?(?![\dbk])", bare)
