@@ -9,6 +9,7 @@ from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Poll
 from spend_watchdog.core.units import iso
 from spend_watchdog.demo.loopback import Response
+from spend_watchdog.sources.base.counters import Counter
 from spend_watchdog.sources.openrouter import OpenRouterSettings
 from tests.support import faults, providers
 from tests.support.providers import LiteLLM, OpenRouter, watch
@@ -371,3 +372,15 @@ def test_a_management_key_that_may_not_ask_about_itself_still_lists(openrouter):
     openrouter.start()
     openrouter.agent.usage += 1
     assert openrouter.total() == 1
+
+
+@pytest.mark.parametrize(
+    ("totals", "step", "spent"),
+    [((2000, 2001, 5001), 15, 1), ((0, 1, 5001), 15, 1), ((0, 2000, 4000, 6000), 15, 6000), ((0, 1, 5001), 600, 5001)],
+)
+def test_a_wrong_low_total_that_rises_for_a_while_is_no_spend_when_it_comes_back(totals, step, spent):
+    counter, counted = Counter(5000), 0
+    for number, total in enumerate(totals):
+        counter, usd = counter.advance(total, number * step)
+        counted += usd
+    assert counted == spent

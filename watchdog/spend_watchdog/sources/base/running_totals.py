@@ -110,5 +110,5 @@ def _advance(known: dict[str, Any], new: KeyTotals, now: float) -> tuple[dict[st
         growth.append(usd)
         memo["tally"][name] = counter.counted
         if counter != Counter(counter.counted):
-            memo[name] = {"dipped_at": counter.dipped_at, "fell_from": counter.fell_from}
+            memo[name] = {"dipped_at": counter.dipped_at, "fell_from": counter.fell_from, "rose_at": counter.rose_at}
     return memo, growth[0] if growth else 0  # A lifetime total comes first, since no reset can hide spend from it.
