@@ -57,7 +57,7 @@ def test_the_call_that_would_pass_the_limit_is_refused_and_trips_the_rule(world,
     assert loop(world) == 59
     assert world.rule() == ("tripped", 49.855)
     assert world.workers.up == {"w1": False}
-    assert "$49.86 of $50.00 in 10m; a call that needs $0.84 was refused" in world.team.texts("critical")[0]
+    assert "$49.86 of $50.00 in 10m; a call that could cost up to $0.84 was refused" in world.team.texts("critical")[0]
 
 
 def test_a_prompt_that_hides_its_cost_is_judged_by_the_calls_before_it_also_after_a_restart(world, gateway):

@@ -11,6 +11,7 @@ from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Sweep, Target
 from spend_watchdog.core.text import counted, listed, safe
 from spend_watchdog.core.units import MINUTE
+from spend_watchdog.daemon import control
 from spend_watchdog.daemon.offline import RunUntil, opened
 from spend_watchdog.daemon.snapshot import Snapshot, snapshot
 from spend_watchdog.engine.engine import Engine
@@ -45,6 +46,8 @@ def check(config: Config) -> tuple[Snapshot, dict[str, TargetCheck]]:
         targets = checker.targets()
         probes = checker.each({name: (r.source.probe, r.source.deadline) for name, r in engine.pollers.items()})
         found = snapshot(engine, running=running)
+    if running and (latest := control.read_status(config.state_dir)) and latest[0].config_modified != config.modified:
+        found.warnings.append("the running daemon has another config, so this is not what it does. Reload it")
     for name, result in probes.items():
         for kind, text in [Finding("fault", str(result))] if isinstance(result, Failure) else result:
             (found.faults if kind == "fault" else found.warnings).append(f"source {name}: {safe(text)}")

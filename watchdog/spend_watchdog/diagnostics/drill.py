@@ -118,8 +118,7 @@ def _kill_dummies() -> list[Finding]:
         assert root.stdout
         try:
             root.stdout.readline()
-            with Tree(lambda table: [table[root.pid]] if root.pid in table else []) as tree:
-                outcome = tree.kill(Event())
+            outcome = Tree(lambda table: [table[root.pid]] if root.pid in table else []).kill(Event())
         finally:
             with suppress(OSError):  # The root is not reaped yet, so the group's id is still its own.
                 os.killpg(root.pid, signal.SIGKILL)

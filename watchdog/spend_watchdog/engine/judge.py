@@ -76,7 +76,8 @@ class Judge:
     def refuse(self, meter: Meter, verdict: Verdict, need: int) -> str:
         """A gateway's call needs more than is left. Trip the rule, or keep it tripped, and say why."""
         context, rule = self._context, meter.rule
-        wanted = f"that needs {quantity(rule.measure, need)} " if rule.measure in ("spend", "tokens") else ""
+        verb = {"spend": "cost", "tokens": "use"}.get(rule.measure)
+        wanted = f"that could {verb} up to {quantity(rule.measure, need)} " if verb else ""
         remark = f"; a call {wanted}{'would have been' if context.config.dry_run else 'was'} refused"
         if not self._incidents.find(rule.name, verdict.group):
             self._trip(meter, verdict, remark)
