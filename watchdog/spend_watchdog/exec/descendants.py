@@ -7,7 +7,7 @@ import psutil
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Found, Target
 from spend_watchdog.host import children, processes
-from spend_watchdog.host.processes import Proc, Table
+from spend_watchdog.host.processes import ProcessInfo, Table
 from spend_watchdog.host.tree import Tree
 from spend_watchdog.targets.process import ProcessSettings, ProcessTarget
 
@@ -30,6 +30,6 @@ class Descendants(ProcessTarget):
         """No daemon is spared: `exec` has no state_dir, so any pid file was written by the agent."""
         return Tree(self._children)
 
-    def _children(self, table: Table) -> list[Proc]:
+    def _children(self, table: Table) -> list[ProcessInfo]:
         own = (proc for proc in table.values() if proc.parent == os.getpid())
         return [proc for proc in own if proc.key not in self._inherited and proc.pid not in children.helpers]

@@ -64,7 +64,6 @@ class ProcessInfo(NamedTuple):
 
 
 Table = dict[int, ProcessInfo]
-Proc = ProcessInfo
 
 
 def scan() -> Table:

@@ -20,7 +20,7 @@ def spawn(work: Callable[[], T]) -> Future[T]:
     def run() -> None:
         try:
             future.set_result(work())
-        except Exception as error:
+        except BaseException as error:  # Or whoever waits for it would wait for ever.
             future.set_exception(error)
 
     Thread(target=run, daemon=True).start()

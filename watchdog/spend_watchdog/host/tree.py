@@ -35,12 +35,6 @@ class Tree:
         self._refused: set[tuple[int, float]] = set()
         self.spared: dict[ProcessInfo, str] = {}
 
-    def __enter__(self) -> "Tree":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        pass
-
     def include(self, procs: Iterable[tuple[ProcessInfo, str]]) -> None:
         """Members from an earlier look, with their labels. They stay members if their root has ended since."""
         for proc, name in procs:
