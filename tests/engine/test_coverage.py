@@ -57,6 +57,17 @@ def test_a_where_that_matches_nothing_names_the_nearest_value(world, typed):
     assert 'matches none of the spend so far. The nearest value is "/srv/shop"' in warnings(world)
 
 
+@pytest.mark.parametrize(
+    ("where", "why"), [("project: shop", "none of it has a project"), ("key: a, model: y", "never occur together")]
+)
+def test_a_where_that_no_charge_can_pass_says_why(world, where, why):
+    world.configure(DAILY % f"where: {{{where}}}")
+    world.spend(30, key="a", model="x")
+    world.spend(30, key="b", model="y")
+    world.run()
+    assert why in warnings(world)
+
+
 def test_a_listed_value_that_has_yet_to_spend_is_no_slip(world):
     world.configure(DAILY % "where: {project: [shop, archive]}")
     world.spend(30, project="shop")

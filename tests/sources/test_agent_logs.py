@@ -140,13 +140,13 @@ def test_a_flood_is_skimmed_in_parts_and_never_held(agent, world):
     append(path, *[b'{"type":"noise"}\n' * 2**16] * 30, *[b"x" * 2**20] * 40, b"\n")
     for _ in range(23):
         agent.spend()
-    serial = world.store.ledger.serial
+    serial = world.store.ledger.head.serial
     tracemalloc.start()
     assert total(world) == 6
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 40 * 2**20
-    assert world.store.ledger.serial > serial + 1
+    assert world.store.ledger.head.serial > serial + 1
     assert not world.team.alerts
 
 

@@ -4,16 +4,17 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from spend_watchdog.core.text import safe
-from spend_watchdog.core.units import HOUR, Measure
+from spend_watchdog.core.units import HOUR, QUARTER_HOUR, Measure
 from spend_watchdog.core.usage import Usage
 
 Labels = tuple[tuple[str, str], ...]
 
 # A longer span, such as a day of a bill, is mostly spend from before any given moment in it.
 LONG_SPAN = HOUR
+LABELS_CACHED = 2**15  # Sets of labels. With fewer than are in use, every look-up would miss.
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=LABELS_CACHED)
 def labels(**values: str | None) -> Labels:
     """Labels in their one stored form. The agent may have chosen the values, so they are made safe here."""
     return tuple((name, safe(value, 200)) for name, value in sorted(values.items()) if value)
@@ -35,6 +36,11 @@ class Charge(NamedTuple):
     @property
     def is_long(self) -> bool:
         return self.end - self.start > LONG_SPAN
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether it lies within one quarter hour of the clock, as a single call does."""
+        return self.end <= (int(self.start / QUARTER_HOUR) + 1) * QUARTER_HOUR
 
     def amount(self, measure: Measure) -> int:
         return self.usd if measure == "spend" else self.tokens if measure == "tokens" else self.calls

@@ -59,6 +59,9 @@ class Inbox:
         self.dry_run = False
         self.stopping = False  # A stop has just begun, and should have the processor to itself.
 
+    def __bool__(self) -> bool:
+        return bool(self._messages)
+
     def send(self, message: object, *, wake: bool = True) -> None:
         self._messages.append(message)
         if wake:

@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from math import ceil
 from typing import Any
 
-from spend_watchdog.core.charges import Entry, Gauge
+from spend_watchdog.core.charges import Charge, Entry, Gauge
 from spend_watchdog.core.rules import EVERYTHING, Resume, Rule, Verdict, latest_resume
-from spend_watchdog.core.units import Period
+from spend_watchdog.core.units import DAY, MINUTE, QUARTER_HOUR, Period
 from spend_watchdog.core.windows import PeriodTally, RepeatTally, RollingTally
 
 
@@ -31,11 +32,13 @@ class Meter(ABC):
         return verdicts
 
     def verdicts(self, now: float, most: int | None = None) -> list[Verdict]:
-        """Of every group, or of at least the `most` highest."""
-        groups = self.values if most is None else heapq.nlargest(most, self.values, key=self.values.__getitem__)
-        return [
-            verdict for group in dict.fromkeys([*groups, *self.changed]) for verdict in self.verdicts_of(group, now)
-        ]
+        """Of every group, or of the `most` highest."""
+        groups = [*self.values, *self.changed]
+        if most is not None and len(groups) > most:
+            for group in self.changed if len(self.changed) <= most else self.changed.keys() - self.values.keys():
+                self.verdicts_of(group, now)  # The judge is working through any others.
+            groups = heapq.nlargest(most, self.values, key=self.values.__getitem__)
+        return [verdict for group in dict.fromkeys(groups) for verdict in self.verdicts_of(group, now)]
 
     @abstractmethod
     def _verdicts_of(self, group: str, now: float) -> list[Verdict]: ...
@@ -64,10 +67,10 @@ class ChargeMeter(Meter):
         """Count a charge, or with a `sign` of -1 take it out again."""
         charge, amount = entry.charge, self.counts(entry)
         if amount:
-            self._tallies[group].add(charge, amount, sign)
+            self._tallies[group].add(self._dated(charge), amount, sign)
             self.changed[group] = None
             if charge.estimated and self.rule.measure == "spend":
-                self._last_estimate[group] = max(charge.end, self._last_estimate.get(group, 0))
+                self._last_estimate[group] = max(self._dated(charge).end, self._last_estimate.get(group, 0))
 
     def counts(self, entry: Entry) -> int:
         """How much of a charge counts: all of it, unless a resume has drawn a line under it."""
@@ -87,6 +90,16 @@ class ChargeMeter(Meter):
     def spent(self, group: str, now: float) -> int:
         """The total of the window or period that is running now, with no look back for late data."""
 
+    def exact_spans(self, now: float) -> list[tuple[float, float]]:
+        """Where it needs the time of each stored charge. For the time between two of these spans, a sum will do."""
+        return [(0, now + DAY)]
+
+    def filled(self) -> None:
+        """What was stored has been added."""
+
+    def _dated(self, charge: Charge) -> Charge:
+        return charge
+
     def _is_empty(self, group: str) -> bool:
         """If so, nothing more is kept for it."""
         if self._tallies.get(group):
@@ -97,7 +110,49 @@ class ChargeMeter(Meter):
 
 
 class RollingMeter(ChargeMeter):
+    """A start need not read the charges in the middle of a long window, which are in every window that it may judge.
+
+    Their sums are counted at the end of that middle. Each quarter hour of it is spread out to its true times just
+    before the window begins to leave it behind.
+    """
+
     _tallies: defaultdict[str, RollingTally]
+    _middle = 0.0, 0.0
+    _has_sums = False
+    _newest = 0.0  # A charge from the future makes a window that ends there.
+
+    def exact_spans(self, now: float) -> list[tuple[float, float]]:
+        self._middle = start, end = self._trailing_edge(now), (now - self.rule.lag) // QUARTER_HOUR * QUARTER_HOUR
+        return [(self.rule.reaches_back_to(now), start), (end, now + DAY)]
+
+    def filled(self) -> None:
+        if not self._has_sums:
+            self._middle = 0, 0
+
+    def leaving(self, now: float) -> tuple[float, float] | None:
+        """The part of the middle that has to be spread out now."""
+        start, end = self._middle
+        return (start, min(edge, end)) if start < end and start < (edge := self._trailing_edge(now)) else None
+
+    def spread(self, span: tuple[float, float], entries: list[tuple[str, Entry]]) -> None:
+        """`entries` are at least those in the span that `leaving` gave, each with its group."""
+        entries = [pair for pair in entries if span[0] <= pair[1].charge.start < span[1] and pair[1].charge.is_brief]
+        for group, entry in entries:
+            self.add(group, entry, -1)
+        self._middle = span[1], self._middle[1]
+        for group, entry in entries:
+            self.add(group, entry, 1)
+
+    def _trailing_edge(self, now: float) -> float:
+        return ceil((max(now, self._newest) - (self.rule.within or 0) + MINUTE) / QUARTER_HOUR) * QUARTER_HOUR
+
+    def _dated(self, charge: Charge) -> Charge:
+        start, end = self._middle
+        if start <= charge.start < end and charge.is_brief:
+            self._has_sums = True
+            return charge._replace(start=end - 0.001, end=end - 0.001)
+        self._newest = max(self._newest, charge.end)
+        return charge
 
     def _verdicts_of(self, group: str, now: float) -> list[Verdict]:
         peak = self._tallies[group].peak(now - self.rule.lag)
@@ -126,6 +181,14 @@ class PeriodMeter(ChargeMeter):
                 limit = self.limit(group, start)
                 found.append(Verdict(group, total, limit, start, True, total - tally.last_part[start] >= limit))
         return found
+
+    def exact_spans(self, now: float) -> list[tuple[float, float]]:
+        """No sum may reach across the start of a period, or the start of its last `lag`."""
+        spans, end = [], self.rule.reaches_back_to(now)
+        while end <= now + DAY:
+            end = self._period.around(end)[1]
+            spans += [(end, end), (end - self.rule.lag, end - self.rule.lag)]
+        return spans
 
     def limit(self, group: str, now: float) -> int:
         resume = self.resumes.get(group) or self.resumes.get(EVERYTHING)

@@ -12,6 +12,7 @@ from spend_watchdog.core.units import DAY, Measure, Period
 # A group is what gets a limit to itself: one label value under `each`, otherwise everything.
 EVERYTHING = ""
 UNLABELLED = "(none)"
+POOLED = "(other)"  # Stands for the values of a label that come after too many others.
 WHOLE_RUN = 3650 * DAY  # The window of a rule made by `exec`. No config can name one so long.
 
 
@@ -68,6 +69,7 @@ class Resume:
     serial: int  # Of the last reading before it.
     allow: int | None = None  # The limit for the rest of the period that holds `at`.
     each: str | None = None  # The label whose value the group was. Format 1 did not store it.
+    newest: float = 0  # The latest start of a charge that was read before it. A wrong clock can put that after `at`.
 
     def counts(self, entry: Entry, rule: Rule) -> int:
         """How much of a charge is new spend."""

@@ -42,6 +42,7 @@ class RollingTally:
         self._bends: defaultdict[int, int] = defaultdict(int)
         self._order: list[int] = []  # The positions of the bends, sorted. Newer ones wait at the end of the dict.
         self._peak: tuple[int, int] | None = None  # The last answer, and the position up to which it holds.
+        self._cursor: list[int] | None = None  # The position of the last `total`, with the total and the slope there.
         self._newest = 0  # The last position with any spend. From there on, the total only falls.
 
     def __bool__(self) -> bool:
@@ -84,7 +85,16 @@ class RollingTally:
     def total(self, at: float) -> int:
         """The total of the one window that ends at `at`."""
         here = self._position(at)
-        return _whole(sum(bend * (here - when + 1) for when, bend in self._bends.items() if when <= here))
+        self._sort_in()
+        if self._cursor is None or self._cursor[0] > here:
+            self._cursor = [min([here, *self._order[:1]]) - 1, 0, 0]
+        position, total, slope = self._cursor
+        total += slope * (here - position)
+        for when in self._order[bisect_right(self._order, position) : bisect_right(self._order, here)]:
+            total += self._bends[when] * (here - when + 1)
+            slope += self._bends[when]
+        self._cursor = [here, total, slope]
+        return _whole(total)
 
     def _position(self, time: float) -> int:
         return round(time * 1000) // self._step
@@ -96,6 +106,11 @@ class RollingTally:
             bends[until] -= each
             bends[first + width] -= each
             bends[until + width] += each
+            if cursor := self._cursor:
+                for when, bend in ((first, each), (until, -each), (first + width, -each), (until + width, each)):
+                    if when <= cursor[0]:
+                        cursor[1] += bend * (cursor[0] - when + 1)
+                        cursor[2] += bend
 
     def _sort_in(self) -> None:
         if (new := len(self._bends) - len(self._order)) > _FEW:
@@ -106,6 +121,8 @@ class RollingTally:
 
     def _forget_before(self, first: int) -> None:
         """Fold the bends up to `first` into two that give the same line from there on."""
+        if self._cursor and self._cursor[0] <= first:
+            self._cursor = None
         total = slope = 0
         past = bisect_right(self._order, first)
         for position in self._order[:past]:

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 
 from spend_watchdog.core.rules import WHOLE_RUN, Rule, spelling
+from spend_watchdog.core.text import listed
 from spend_watchdog.core.units import HOUR, iso
 from spend_watchdog.engine.context import Context
 
@@ -18,12 +19,21 @@ def warnings(context: Context) -> Iterator[str]:
 
 
 def counts_nothing(context: Context, rule: Rule) -> bool:
-    """Whether the rule's sources have reported spend, and one of its `where` labels leaves all of it out."""
-    seen = (_values(context, rule, label) for label in rule.wanted)
-    return any(values and values.isdisjoint(wanted) for values, wanted in zip(seen, rule.wanted.values(), strict=True))
+    """Whether the rule's sources have reported spend, and its `where` leaves all of it out."""
+    values = [context.totals.label_values[source] for source in rule.sources]
+    return any(each.has_spend for each in values) and not any(each.has_matched(rule) for each in values)
 
 
 def _unmatched(context: Context, rule: Rule) -> Iterator[str]:
+    slips = list(_slips(context, rule))
+    if not slips and counts_nothing(context, rule):
+        absent = [label for label in rule.where if not _values(context, rule, label)]
+        why = f"none of it has a {listed(absent)}" if absent else "its values never occur together"
+        slips.append(f"where matches none of the spend so far: {why}")
+    yield from slips
+
+
+def _slips(context: Context, rule: Rule) -> Iterator[str]:
     for label, wanted in rule.wanted.items():
         values = _values(context, rule, label)
         others = values - wanted
@@ -51,7 +61,7 @@ def _uncovered(context: Context, rule: Rule) -> Iterator[str]:
 
 
 def _values(context: Context, rule: Rule, label: str) -> frozenset[str]:
-    return frozenset().union(*(context.totals.label_values[source, label] for source in rule.sources))
+    return frozenset().union(*(context.totals.label_values[source].seen[label] for source in rule.sources))
 
 
 @lru_cache(maxsize=256)

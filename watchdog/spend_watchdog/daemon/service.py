@@ -17,7 +17,7 @@ from spend_watchdog.daemon.control import STATUS, Control
 from spend_watchdog.daemon.heartbeat import Heartbeat, announce_return
 from spend_watchdog.daemon.runtime import Lease, LiveRuntime
 from spend_watchdog.daemon.snapshot import snapshot
-from spend_watchdog.engine.engine import Engine
+from spend_watchdog.engine.engine import PASS_EVERY, Engine
 from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.engine.pricing import PriceUpdater
 from spend_watchdog.store import folder
@@ -115,7 +115,14 @@ class Service:
         published, tick = float("-inf"), 0.0
         while not self._ending:
             self._engine.shielded(partial(runtime.turn, tick))
-            if self._next and (self._lease.idle or runtime.monotonic() >= self._next[1]):
+            if self._engine.shielded(self._engine.admit):
+                tick = PASS_EVERY
+                continue
+            if (
+                self._next
+                and not self._engine.is_counting
+                and (self._lease.idle or runtime.monotonic() >= self._next[1])
+            ):
                 self._hand_over(self._next[0])
             for step in (control.take_requests, self._engine.step, self._heartbeat.step):
                 self._engine.shielded(step)
@@ -127,7 +134,7 @@ class Service:
                 published = runtime.monotonic()
             else:
                 tick = _PUBLISH_EVERY
-            if self._engine.judge.is_behind:
+            if self._engine.is_behind:
                 tick = 0
 
     def _publish(self, control: Control) -> None:

@@ -99,6 +99,8 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
     context = engine.context
     config, state, store, now = context.config, context.state, context.store, context.runtime.now()
     notices = [text for source in config.sources for text in context.notices.current(source)]
+    if engine.is_counting:
+        notices.append("the stored spend is still being counted, so the values are too low. Open stops hold meanwhile")
     faults = [f"could not restore {hold.label}: {hold.error}" for hold in engine.enforcer.undo.owed if hold.error]
     faults += [f"cannot write in {store.dir}: {store.trouble}"] if store.trouble else []
     faults += filter(None, [store.set_aside, store.state_lost])

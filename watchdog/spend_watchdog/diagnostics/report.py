@@ -59,9 +59,12 @@ class Report:
         self.total = None if _may_overlap(config) else Spending()
         try:
             for name, spending in self.sources.items():
-                for entry in store.ledger.entries(name, self.since):
-                    for into in filter(None, (spending, self.total)):
-                        self._add(into, entry.charge)
+                both = [spending, self.total] if self.total else [spending]
+                for entry in store.ledger.summary(name, self.since):
+                    self._add(both, entry.charge)
+                edges = [self.first + step * self.step for step in range(self.width + 1)]
+                for entry in store.ledger.summary(name, self.since, zip(edges, edges, strict=True), by_labels=False):
+                    self._spread(both, entry.charge)
             incidents = [*store.journal.closed_since(self.since), *((i, None) for i in store.state.incidents)]
             self.stories = [Story(i, closed, store.journal.lines(i.id)) for i, closed in incidents]
         except (sqlite3.Error, ValueError) as error:
@@ -109,20 +112,24 @@ class Report:
             "top": {label: {k: _usd(usd) for k, usd in top} for label in LABELS if (top := spending.top(label))},
         }
 
-    def _add(self, spending: Spending, charge: Charge) -> None:
+    def _add(self, spendings: list[Spending], charge: Charge) -> None:
         usd, tokens, calls = (n - charge.share_before(self.since, n) for n in (charge.usd, charge.tokens, charge.calls))
-        spending.usd += usd
-        spending.tokens += tokens
-        spending.calls += calls
-        spending.estimated |= charge.estimated
-        for label, value in charge.labels:
-            spending.by_label[label][value] += usd
-        before, last = charge.usd - usd, self.step_of(charge.end)
-        for step in range(self.step_of(charge.start), last):
-            share = charge.share_before(self.first + (step + 1) * self.step, charge.usd)
-            spending.steps[step] += share - before
+        for spending in spendings:
+            spending.usd += usd
+            spending.tokens += tokens
+            spending.calls += calls
+            spending.estimated |= charge.estimated
+            for label, value in charge.labels:
+                spending.by_label[label][value] += usd
+
+    def _spread(self, spendings: list[Spending], charge: Charge) -> None:
+        """Share a charge out among the steps of the chart."""
+        before, last = charge.share_before(self.since, charge.usd), self.step_of(charge.end)
+        for step in range(self.step_of(charge.start), last + 1):
+            share = charge.usd if step == last else charge.share_before(self.first + (step + 1) * self.step, charge.usd)
+            for spending in spendings:
+                spending.steps[step] += share - before
             before = share
-        spending.steps[last] += charge.usd - before
 
 
 def _may_overlap(config: Config) -> bool:

@@ -51,7 +51,8 @@ class Announcer:
         now = self._context.runtime.monotonic()
         if self._waiting_since is None:
             self._waiting_since = now
-        if any(map(_stopping, new)) and now - self._waiting_since < wait:
+        more_to_come = self._context.totals.has_unjudged or any(map(_stopping, new))
+        if more_to_come and now - self._waiting_since < wait:
             return
         self._waiting_since = None
         tops: dict[int, str | None] = {}

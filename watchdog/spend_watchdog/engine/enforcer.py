@@ -12,7 +12,7 @@ from threading import Event
 from spend_watchdog.core import stops
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Found, Outcome, Resource, Sweep, Target
-from spend_watchdog.core.state import Incident, Stop
+from spend_watchdog.core.state import Incident, SourceHealth, Stop
 from spend_watchdog.core.text import listed, safe
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.undo import Undo
@@ -30,6 +30,7 @@ class _Lane:
     incidents: list[Incident] = field(default_factory=list)  # The open ones that need it.
     due: float = 0
     newest_swept: int = 0  # The highest id among the incidents of its latest sweep.
+    newest_recorded: int = 0  # The same, of its latest result.
     cancel: Event | None = None  # Present while a sweep is under way.
     first: bool = True  # That sweep is the first for one of its incidents.
     last_found: object = None  # What the latest sweep found, if it had nothing to do.
@@ -167,20 +168,26 @@ class Enforcer:
         # Most sweeps only confirm that all is still down.
         seen = [(resource.id, resource.running) for resource in found.resources], found.problems, found.notes
         before, lane.last_found = lane.last_found, seen if outcome == Outcome() else None
-        if lane.first or lane.last_found is None or lane.last_found != before:
-            self._record(lane.target, incidents, found, outcome)
+        earlier = next((incident for incident in incidents if incident.stops[lane.target].count), None)
+        if lane.last_found is not None and lane.last_found == before:
+            incidents = [incident for incident in incidents if incident.id > lane.newest_recorded]
+        if incidents:
+            lane.newest_recorded = incidents[-1].id
+            self._record(lane.target, incidents, found, outcome, earlier)
 
-    def _record(self, name: str, incidents: list[Incident], found: Found, outcome: Outcome) -> None:
+    def _record(
+        self, name: str, incidents: list[Incident], found: Found, outcome: Outcome, earlier: Incident | None
+    ) -> None:
+        """`earlier` is an incident for which this target has stopped something before."""
         context, target = self._context, self.targets[name]
         self.undo.drop(outcome.untouched)
         self.undo.claim(found.resources, [incident for incident in incidents if not incident.dry_run])
-        earlier = next((incident for incident in incidents if incident.stops[name].count), None)
         stopped = safe(listed(outcome.stopped, 50), 4000)
         for incident in incidents:
             stop, note = incident.stops[name], partial(context.incidents.note, incident.id, target=name)
             first, problems, summary = stop.state == "stopping", stop.problems, stop.summary
             if (title := found.names.get(incident.group)) and (rule := context.config.rules.get(incident.rule)):
-                context.store.health[rule.sources[0]].names[incident.group] = safe(title, 60)
+                context.store.health.setdefault(rule.sources[0], SourceHealth()).names[incident.group] = safe(title, 60)
             if context.config.dry_run:
                 stops.rehearsed(stop, target, found)
             else:

@@ -1,7 +1,8 @@
 """The engine. `run`, `exec`, `check`, `status` and `simulate` all drive this; they differ in what they start."""
 
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.inbox import Command, Push
@@ -20,6 +21,8 @@ from spend_watchdog.engine.polling import Poller
 from spend_watchdog.engine.pricing import reprice
 from spend_watchdog.store.store import Store
 
+PASS_EVERY = 0.05  # While calls keep coming.
+
 
 class Engine:
     def __init__(
@@ -36,32 +39,45 @@ class Engine:
         self._commands = Commands(context, self.enforcer, self._announcer)
         self._housekeeping = Housekeeping(context, self.judge)
         self._unconfirmed: list[Callable[[bool], None]] = []  # Listeners that wait to hear that a reading is stored.
+        self._counting: Iterator[None] | None = None
+        self._once_counted: Callable[[], None] = lambda: None
+        self._passed = float("-inf")
+
+    @property
+    def is_counting(self) -> bool:
+        """Whether it has yet to count what is stored. Until it has, it keeps up its stops and does nothing else."""
+        return self._counting is not None
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the next pass has work waiting."""
+        return self.is_counting or self.context.totals.has_unjudged
 
     def load(self) -> None:
         """Fit the stored state to this config, and count what is stored. That is all it takes to show the status."""
-        context = self.context
-        renames.follow(context.config, context.store)
-        context.incidents.load()
-        context.resumes.mend()
-        self.shielded(lambda: reprice(context))
-        self.shielded(lambda: context.totals.rebuild(context.runtime.now()))
+        self._fit_state()
+        self._counting = self._count_stored()
+        while self._counting:
+            self._count_batch()
 
     def start(self, previous: "Engine | None" = None) -> None:
-        """Load, then poll and listen. At a reload, it takes over the calls and commands that `previous` has open."""
-        self.load()
+        """Load, poll and listen. At a reload, it takes over the calls and commands that `previous` has open."""
+        self._fit_state()
         self.judge.close_outdated()
         self.enforcer.follow_rules()
-        if previous:
-            self.admission.take_over(previous.admission)
-            self._commands.take_over(previous._commands)
-        self.shielded(self.admission.charge_cut_off)
         self.inbox.dry_run = self.context.config.dry_run
-        self.context.listeners.open()
-        for poller in self.pollers.values():
-            poller.start()
+        self._counting, self._once_counted = self._count_stored(), partial(self._begin, previous)
+        self._count_batch()
 
     def step(self) -> None:
         """One pass of the loop. Stops start before anything is written, and nothing leaves until it is written."""
+        if self._counting:
+            self.enforcer.sweep()
+            self._save()
+            self.context.outbox.step()
+            self._count_batch()
+            return
+        self._passed = self.context.runtime.monotonic()
         self._housekeeping.follow_clock()
         self._receive()
         for poller in self.pollers.values():
@@ -76,6 +92,21 @@ class Engine:
         self._commands.reply()
         self.context.outbox.step()
         self._housekeeping.tidy()
+
+    def admit(self) -> bool:
+        """Answer a gateway's calls between two passes, the next of which is then due within `PASS_EVERY`.
+
+        False if that is not enough: no call has come, a pass is due already, or a call has tripped a rule.
+        """
+        if not self.inbox or self.context.runtime.monotonic() > self._passed + PASS_EVERY:
+            return False
+        self._receive()
+        self.admission.decide()
+        if self.context.store.is_touched:
+            return False
+        self._save()
+        self.admission.answer()
+        return True
 
     def step_commands(self) -> None:
         """The part of a pass that `resume` and `ack` need when no daemon runs. It stops nothing and sends nothing."""
@@ -101,12 +132,47 @@ class Engine:
         self.shielded(lambda: self.admission.close(successor))
         self.shielded(self._save)
 
-    def shielded(self, call: Callable[[], object]) -> None:
+    def shielded(self, call: Callable[[], object]) -> object:
         """Run part of the loop so that a corrupt database costs its contents, and not the watch."""
         try:
-            call()
+            return call()
         except sqlite3.Error as error:
             self._housekeeping.recover(error)
+            return None
+
+    def _fit_state(self) -> None:
+        renames.follow(self.context.config, self.context.store)
+        self.context.incidents.load()
+        self.context.resumes.mend()
+        self.context.totals.reset()
+
+    def _count_stored(self) -> Iterator[None]:
+        while self.context.store.sum_batch():
+            yield
+        yield from reprice(self.context)
+        yield from self.context.totals.count_stored(self.context.runtime.now())
+
+    def _count_batch(self) -> None:
+        assert self._counting
+        try:
+            next(self._counting)
+        except sqlite3.Error as error:
+            self.context.store.carry_on_without(error)
+            self.context.resumes.mend()
+            self._counting = self._count_stored()
+        except StopIteration:
+            self._counting = None
+            self._once_counted()
+
+    def _begin(self, previous: "Engine | None") -> None:
+        self._once_counted = lambda: None  # Lets go of `previous`.
+        if previous:
+            self.admission.take_over(previous.admission)
+            self._commands.take_over(previous._commands)
+        self.shielded(self.admission.charge_cut_off)
+        self.context.listeners.open()
+        for poller in self.pollers.values():
+            poller.start()
 
     def _receive(self) -> None:
         for message in self.inbox.take():

@@ -25,16 +25,18 @@ class Housekeeping:
         self._sync_due = 0.0
         self._tidy_due = runtime.monotonic() + MINUTE
         self._told_trouble = False
+        self._pruned_to: int | None = None
 
     def follow_clock(self) -> None:
         runtime = self._context.runtime
         before, self._offset = self._offset, runtime.now() - runtime.monotonic()
         if self._offset < before - _CLOCK_STEP:  # Meters have forgotten windows that are now current again.
             self._count_again()
+        self._context.totals.advance(runtime.now())
 
     def save(self, *, durable: bool) -> None:
         store, now = self._context.store, self._context.runtime.monotonic()
-        store.ledger.tidied = store.ledger.tidied or self._context.runtime.now()
+        store.ledger.head.tidied = store.ledger.head.tidied or self._context.runtime.now()
         if store.damage:
             self.recover(store.damage)
         self._tell_losses()
@@ -93,7 +95,7 @@ class Housekeeping:
         context, store = self._context, self._context.store
         now = context.runtime.now()
         # Dropping cannot be undone, so a clock that has leapt ahead is believed only at the next tidying.
-        sure = min(now, store.ledger.tidied or now)
+        sure = min(now, store.ledger.head.tidied or now)
         needed = (context.totals.needed_since(source, sure) for source in context.config.sources)
         quarters = min(sure - rollup.KEEP_QUARTERS, *needed)
         for key, identity in context.state.known["sources"].items():
@@ -103,8 +105,10 @@ class Housekeeping:
             single = (min(now, last_read) - settings.lag if settings else now) - rollup.KEEP_SINGLE
             if rollup.roll_up(store.db, store.ledger, key, single, min(single, quarters), context.resumes.times()):
                 return True
-        store.ledger.tidied = now
-        rollup.prune(store.db, store.ledger, sure, quarters)
+        self._pruned_to = rollup.prune(store.db, store.ledger, sure, quarters, self._pruned_to)
+        if self._pruned_to is not None:
+            return True
+        store.ledger.head.tidied = now
         if store.dir and store.writable:
             folder.lay_reserves(store.dir)
         context.notices.forget_old()

@@ -14,7 +14,7 @@ from spend_watchdog.engine.polling import Poller
 
 # Groups of one rule in one pass. Those with new spend come first. The others change only as time passes, and are
 # taken in turns, so that a pass costs the same however many there are.
-_MOST_CHANGED = 1000
+_MOST_CHANGED = 500
 _MOST_QUIET = 100
 # A value that hovers around a warning level is warned of once, until it falls to this share of that level.
 _WARN_AGAIN_BELOW = 0.8
@@ -31,11 +31,6 @@ class Judge:
         self._used_up_at: dict[str, float] = {}  # By rule, while its leeway runs.
         self._full_at: dict[int, float] = {}  # By incident: when its refused call last did not fit.
         self._turns: dict[str, list[str]] = {}  # By rule: the quiet groups that have yet to have their turn.
-
-    @property
-    def is_behind(self) -> bool:
-        """Whether some group has spend that has not been judged yet."""
-        return any(meter.changed for meter in self._context.totals.meters.values())
 
     def close_outdated(self) -> None:
         """Close the incidents of an earlier run that mean nothing under this config."""

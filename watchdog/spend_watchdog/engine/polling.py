@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from itertools import islice
 
 from spend_watchdog.config.settings import SourceSettings
 from spend_watchdog.core.charges import Charge
@@ -16,6 +17,7 @@ from spend_watchdog.engine.context import Context
 log = logging.getLogger(__name__)
 
 _FIRST_READ_WITHIN = 5 * MINUTE
+_MOST_NAMES = 10_000  # Of keys and sessions. The oldest make room.
 _LONGEST_BACKOFF = 2 * MINUTE
 _LARGEST_AMOUNT = 10**15
 
@@ -112,7 +114,9 @@ class Poller:
         if reading.running is not None:
             health.running, health.running_seen = reading.running, asked
         health.names.update({safe(value, 200): safe(name, 60) for value, name in reading.names.items()})
-        self._context.totals.record(self.name, reading, self._context.runtime.now())
+        for value in list(islice(health.names, max(0, len(health.names) - _MOST_NAMES))):
+            del health.names[value]
+        self.announce(self._context.totals.record(self.name, reading, self._context.runtime.now()))
 
     def _poll(self, delay: float, continued: bool = False) -> None:
         context, runtime = self._context, self._context.runtime
@@ -204,11 +208,12 @@ class Poller:
         self._context.store.touch()
 
     def _note_incomplete(self, error: str | None) -> None:
-        self.health.error = error
+        earlier, self.health.error = self.health.error, error
         now = self._context.runtime.monotonic()
         if error is None:
             self._incomplete_since = None
-            self._context.notices.withdraw(lambda source, key: source == self.name and not key)
+            if earlier:
+                self._context.notices.withdraw(lambda source, key: source == self.name and not key)
         elif self._incomplete_since is None:
             self._incomplete_since = now
             log.warning("source %s: %s", self.name, error)

@@ -1,16 +1,20 @@
 """Keeps the price list fresh, and prices estimates again when a better price is known."""
 
 import logging
+import os
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from hashlib import blake2b
+from importlib.util import find_spec
 from pathlib import Path
 
 from spend_watchdog.clients import price_list
 from spend_watchdog.clients.prices import MODEL_NOTICE, UNKNOWN_MODEL, Pricer
+from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Charge
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Source
-from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import HOUR, MINUTE
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.engine.context import Context
@@ -18,34 +22,51 @@ from spend_watchdog.store import folder
 
 log = logging.getLogger(__name__)
 
+_BATCH = 1000
 _UPDATE_EVERY = 6 * HOUR
 _RETRY_AFTER = 15 * MINUTE
 _UPDATE_DEADLINE = 2 * MINUTE
 
 
-def reprice(context: Context) -> bool:
-    """Bring every estimate up to the prices that are known now, and withdraw the warnings that they answer.
+def reprice(context: Context, *, counted: bool = False) -> Iterator[None]:
+    """Bring the estimates up to the prices that are known now, a batch at a time, and withdraw answered warnings.
 
-    True if a charge has changed, in which case the totals must be counted again.
+    With `counted`, the meters have them already, and are told of each change.
     """
     pricer, ledger, now = Pricer(context.config), context.store.ledger, context.runtime.now()
-    changed = 0
+    stamp = _prices_stamp(context.config)
     for source in context.config.sources:
-        for entry in ledger.estimates(source):
-            old = entry.charge
-            if old.usage:
-                usd, guesses, usage = pricer.cost(old.usage, old.start)
-                new = old._replace(usd=usd, estimated=bool(guesses), usage=usage)
-            else:
-                new = old if "*" in context.config.prices else _without_usage(old, pricer)
-            if new != old:
-                ledger.reprice(source, entry, new)
-                changed += 1
-    log.debug("priced %s again", counted(changed, "estimate"))
+        if not counted and ledger.head.priced_with.get(ledger.key_of(source)) == stamp:
+            continue
+        after: str | None = ""
+        while after is not None:
+            entries, after = ledger.estimates(source, after, _BATCH)
+            for entry in entries:
+                if (charge := _priced_again(entry.charge, pricer, context.config)) != entry.charge:
+                    new = ledger.reprice(source, entry, charge)
+                    if counted:
+                        context.totals.replace(source, entry, new)
+            if after is not None:
+                yield
+        ledger.head.priced_with[ledger.key_of(source)] = stamp
     context.notices.withdraw(
         lambda _, key: key.startswith(MODEL_NOTICE) and pricer.knows(key.removeprefix(MODEL_NOTICE), now)
     )
-    return changed > 0
+
+
+def _prices_stamp(config: Config) -> str:
+    """Changes whenever a price may have: with the config's prices, a downloaded list, or an upgrade."""
+    library = find_spec("genai_prices")
+    files = (config.price_list, __file__, library and library.origin)
+    times = [os.stat(file).st_mtime for file in files if file and os.path.exists(file)]
+    return blake2b(repr((sorted(config.prices.items()), times)).encode(), digest_size=8).hexdigest()
+
+
+def _priced_again(charge: Charge, pricer: Pricer, config: Config) -> Charge:
+    if charge.usage:
+        usd, guesses, usage = pricer.cost(charge.usage, charge.start)
+        return charge._replace(usd=usd, estimated=bool(guesses), usage=usage)
+    return charge if "*" in config.prices or not charge.estimated else _without_usage(charge, pricer)
 
 
 def _without_usage(charge: Charge, pricer: Pricer) -> Charge:
@@ -107,10 +128,14 @@ class PriceUpdater:
         if result:
             log.info("updated the price list")
             # A poll that is under way may still bring guesses made with the old list, so do it again after those.
-            for delay in (5, Source.deadline):
-                context.runtime.start("reprice", lambda: None, lambda _: self._reprice(), MINUTE, delay)
-            self._reprice()
+            for delay in (0, 5, Source.deadline):
+                self._go_on(reprice(context, counted=True), delay)
 
-    def _reprice(self) -> None:
-        if reprice(self._context):
-            self._context.totals.rebuild(self._context.runtime.now())
+    def _go_on(self, batches: Iterator[None], delay: float = 0) -> None:
+        """Do one batch on the loop, with a pass before the next."""
+
+        def one_batch(_: object) -> None:
+            if next(batches, True) is None:
+                self._go_on(batches)
+
+        self._context.runtime.start("reprice", lambda: None, one_batch, MINUTE, delay)

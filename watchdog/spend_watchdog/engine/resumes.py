@@ -15,7 +15,8 @@ class Resumes:
 
     def draw_line(self, incident: Incident, allow: int | None) -> None:
         """What the incident's group has spent so far no longer counts towards its rule."""
-        resume = Resume(self._runtime.now(), self._store.ledger.serial, allow, incident.each)
+        head = self._store.ledger.head
+        resume = Resume(self._runtime.now(), head.serial, allow, incident.each, head.newest)
         self._store.state.memory_of(incident.rule).resumes[incident.group] = resume
         self._store.touch()
 
@@ -31,10 +32,12 @@ class Resumes:
 
     def mend(self) -> None:
         """A line in the future, or in a ledger that has been replaced, would hide new spend. Move it to the present."""
-        now, serial = self._runtime.now(), self._store.ledger.serial
+        now, serial = self._runtime.now(), self._store.ledger.head.serial
         for memory in self._store.state.marks.values():
             for group, resume in memory.resumes.items():
-                memory.resumes[group] = replace(resume, at=min(resume.at, now), serial=min(resume.serial, serial))
+                if resume.at > now or resume.serial > serial:
+                    at, newest = min(resume.at, now), max(resume.at, resume.newest)
+                    memory.resumes[group] = replace(resume, at=at, serial=min(resume.serial, serial), newest=newest)
         self._store.touch()
 
     def times(self) -> list[float]:

@@ -1,24 +1,22 @@
 """Keeps every rule's meter equal to the ledger, so that judging never reads the database."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.charges import Charge, Entry, Labels
-from spend_watchdog.core.meters import ChargeMeter, Meter, RateMeter, meter_for
-from spend_watchdog.core.ports import KEY_IDS, Reading
-from spend_watchdog.core.rules import Rule, spelling
+from spend_watchdog.core.charges import LABELS_CACHED, Charge, Entry, Labels
+from spend_watchdog.core.meters import ChargeMeter, Meter, RateMeter, RollingMeter, meter_for
+from spend_watchdog.core.ports import KEY_IDS, Notice, Reading
+from spend_watchdog.core.rules import Resume, Rule
 from spend_watchdog.core.state import Incident
-from spend_watchdog.core.units import MINUTE
+from spend_watchdog.core.units import DAY, MINUTE, QUARTER_HOUR
+from spend_watchdog.engine.label_values import LabelValues
 from spend_watchdog.store.store import Store
 
-# Calls in flight at a stop, and the rest of its minute's bucket, are no sign that it failed.
-SETTLING = MINUTE
-_MOST_VALUES = 1000  # Of one label, kept to suggest what a `where` may have meant.
-
-_Routes = Callable[[str, Labels], list[tuple[ChargeMeter, str]]]
+_SETTLING = MINUTE  # Calls in flight at a stop, and the rest of its minute's bucket, are no sign that it failed.
+_BATCH = 10_000  # Charges that are counted between two passes, at a start.
 
 
 @dataclass
@@ -36,41 +34,73 @@ class RuleTotals:
         self._store = store
         self._clock_ahead: dict[str, float] = {}
         self.meters: dict[str, Meter] = {}
+        self.label_values: dict[str, LabelValues] = {}  # By source.
+        self._day = 0.0
         self._leaks: dict[tuple[str, str], _Leak] = {}  # By rule and group.
         self._grown: dict[int, _Leak] = {}  # By incident: those that have changed since `new_leaks`.
-        # By source and label, for the labels that a `where` names: the values that have been reported.
-        self.label_values: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        # The meters that count a source's charges with these labels, each with the group that they fall in.
-        self.routes: _Routes = lru_cache(maxsize=4096)(self._find_routes)
+        self._routes: Callable[[str, Labels], tuple[Labels, list[tuple[ChargeMeter, str]]]] = self._find_routes
+
+    @property
+    def has_unjudged(self) -> bool:
+        return any(meter.changed for meter in self.meters.values())
+
+    def reset(self) -> None:
+        """Start from empty meters."""
+        state, rules = self._store.state, self._config.rules
+        self.meters = {name: meter_for(self._widened(rules[name]), state.memory_of(name).resumes) for name in rules}
+        self.label_values = {source: LabelValues(self._rules_of(source)) for source in self._config.sources}
+        self._routes = lru_cache(maxsize=LABELS_CACHED)(self._find_routes)
+        self._leaks, self._grown = {}, {}
+
+    def count_stored(self, now: float) -> Iterator[None]:
+        """Count the ledger afresh, a batch at a time. It must not change meanwhile."""
+        self.reset()
+        for incident in self._store.state.incidents:
+            self.watch_for_leak(incident)
+        self._day, counted = now // DAY * DAY, 0
+        for source, values in self.label_values.items():
+            for entry in self._store.ledger.summary(source, self._day):
+                values.note(values.pooled(entry.charge.labels))
+            self.show_running(source)
+        for meter in self.meters.values():
+            if isinstance(meter, ChargeMeter):
+                for _ in self._fill(meter, now):
+                    if (counted := counted + 1) % _BATCH == 0:
+                        yield
 
     def rebuild(self, now: float) -> None:
-        """Count everything afresh from the ledger."""
-        state = self._store.state
-        self.meters = {
-            name: meter_for(self._widened(rule), state.memory_of(name).resumes)
-            for name, rule in self._config.rules.items()
-        }
-        self.routes = lru_cache(maxsize=4096)(self._find_routes)
-        self._leaks, self._grown = {}, {}
-        for incident in state.incidents:
-            self.watch_for_leak(incident)
-        leaks_since = min((leak.since for leak in self._leaks.values()), default=now)
-        for source in self._config.sources:
-            for entry in self._store.ledger.entries(source, min(leaks_since, self.needed_since(source, now))):
-                self._count(source, entry, 1)
-            self.show_running(source)
+        for _ in self.count_stored(now):
+            pass
+
+    def advance(self, now: float) -> None:
+        """Do what the passing of time asks for. Call it before judging."""
+        if self._day != now // DAY * DAY:
+            self._day, self._routes = now // DAY * DAY, lru_cache(maxsize=LABELS_CACHED)(self._find_routes)
+            for values in self.label_values.values():
+                values.today.clear()
+        for meter in self.meters.values():
+            if isinstance(meter, RollingMeter) and (span := meter.leaving(now)):
+                if span[1] - span[0] > QUARTER_HOUR:  # The host has slept.
+                    self.rebuild(now)
+                    return
+                meter.spread(span, list(self._grouped(meter, *span)))
+
+    def routes(self, source: str, labels: Labels) -> list[tuple[ChargeMeter, str]]:
+        """The meters that count a source's charges with these labels, each with the group that they fall in."""
+        return self._routes(source, labels)[1]
 
     def needed_since(self, source: str, now: float) -> float:
-        rules = (meter.rule for meter in self.meters.values() if source in meter.rule.sources)
-        return min((rule.reaches_back_to(now) for rule in rules), default=now)
+        return min((rule.reaches_back_to(now) for rule in self._rules_of(source)), default=now)
 
-    def record(self, source: str, reading: Reading, now: float) -> None:
+    def record(self, source: str, reading: Reading, now: float) -> list[Notice]:
+        """File a reading, and give any warnings about its labels."""
         key_ids = self._key_ids(source)
+        for index, charge in enumerate(reading.charges):
+            if (labels := self._routes(source, charge.labels)[0]) != charge.labels:
+                reading.charges[index] = charge._replace(labels=labels)
         for old, new in self._store.ledger.record(source, reading, now):
-            if old:
-                self._count(source, old, -1)
-            if new:
-                self._count(source, new, 1)
+            self.replace(source, old, new)
+        notices, self.label_values[source].notices = self.label_values[source].notices, {}
         if reading.running is not None:
             self.show_running(source)
         if abs(reading.clock_ahead - self._clock_ahead.get(source, 0)) > MINUTE:
@@ -78,10 +108,28 @@ class RuleTotals:
             self.rebuild(now)
         elif self._key_ids(source) != key_ids:
             self.rebuild(now)
+        return list(notices.values())
+
+    def replace(self, source: str, old: Entry | None, new: Entry | None) -> None:
+        if old:  # Its labels are as they were stored, whatever would be pooled today.
+            for meter, group in self._groups(source, old.charge.labels):
+                self._add(meter, group, old, -1)
+        if new:
+            pooled, groups = self._routes(source, new.charge.labels)
+            for meter, group in groups if pooled == new.charge.labels else self._groups(source, new.charge.labels):
+                self._add(meter, group, new, 1)
+
+    def show_running(self, source: str) -> None:
+        if health := self._store.health.get(source):
+            for gauge in health.running:
+                self.label_values[source].note(gauge.labels)
+            for meter in self.meters.values():
+                if isinstance(meter, RateMeter) and source in meter.rule.sources:
+                    meter.show(source, health.running, health.running_seen)
 
     def watch_for_leak(self, incident: Incident) -> None:
         if incident.stopped_at is not None and incident.cause == "limit" and incident.holds_something:
-            self._leaks[incident.rule, incident.group] = _Leak(incident, incident.stopped_at + SETTLING)
+            self._leaks[incident.rule, incident.group] = _Leak(incident, incident.stopped_at + _SETTLING)
 
     def new_leaks(self) -> list[tuple[Incident, int]]:
         """The incidents whose spend after the stop has changed since the last call, each with that spend."""
@@ -105,19 +153,53 @@ class RuleTotals:
     def shares(self, incident: Incident) -> Counter[Labels]:
         """What the spend behind an incident went on."""
         shares: Counter[Labels] = Counter()
-        meter = self.meters.get(incident.rule)
+        meter, ledger = self.meters.get(incident.rule), self._store.ledger
         if isinstance(meter, RateMeter):
             for gauge in meter.running(incident.group):
                 shares[gauge.labels] += gauge.hourly
         elif isinstance(meter, ChargeMeter):
-            rule = meter.rule
-            since = rule.reaches_back_to(incident.opened) if incident.period is None else incident.period
+            rule, resume = meter.rule, meter.resumes.get(incident.group)
             for source in rule.sources:
-                for entry in self._store.ledger.entries(source, since):
-                    amount = meter.counts(entry)
-                    shares[entry.charge.labels] += amount - entry.charge.share_before(since, amount)
+                since = rule.reaches_back_to(incident.opened) if incident.period is None else incident.period
+                exact = [self._doubtful(resume)] if resume else []
+                if sum(ledger.count(source, span) for span in [(since, since), *exact]) > _BATCH:
+                    # Too many to read one by one. Whole quarter hours name the same spender.
+                    since, exact = max(since, resume.at if resume else 0) // QUARTER_HOUR * QUARTER_HOUR, []
+                    entries = ((e.charge, e.charge.amount(rule.measure)) for e in ledger.summary(source, since))
+                else:
+                    entries = ((e.charge, meter.counts(e)) for e in ledger.summary(source, since, exact))
+                for charge, amount in entries:
+                    shares[charge.labels] += amount - charge.share_before(since, amount)
             shares = Counter({key: n for key, n in shares.items() if rule.group_of(key) == incident.group})
         return +shares
+
+    def _fill(self, meter: ChargeMeter, now: float) -> Iterator[None]:
+        """Count what is stored into one meter: from the sums, except where the time of each charge matters."""
+        rule = meter.rule
+        leaks = {leak.since for (name, _), leak in self._leaks.items() if name == rule.name}
+        since = min([rule.reaches_back_to(now), *leaks])
+        exact = [*meter.exact_spans(now), *map(self._doubtful, meter.resumes.values()), *((t, t) for t in leaks)]
+        group_of = lru_cache(maxsize=None)(rule.group_of)
+        by_labels = bool(rule.each or rule.where or any(meter.resumes))
+        for source in rule.sources:
+            for entry in self._store.ledger.summary(source, since, exact, by_labels):
+                if rule.where:
+                    self.label_values[source].note(entry.charge.labels)
+                if (group := group_of(entry.charge.labels)) is not None:
+                    self._add(meter, group, entry, 1)
+                yield
+        meter.filled()
+
+    def _doubtful(self, resume: Resume) -> tuple[float, float]:
+        """To the resume, charges before this span are old and those after it new. In it, they may be either."""
+        return resume.at, max(resume.at, resume.newest, self._store.ledger.head.redated) + 0.001
+
+    def _grouped(self, meter: ChargeMeter, since: float, until: float) -> Iterator[tuple[str, Entry]]:
+        group_of = lru_cache(maxsize=None)(meter.rule.group_of)
+        for source in meter.rule.sources:
+            for entry in self._store.ledger.entries(source, since, until):
+                if (group := group_of(entry.charge.labels)) is not None:
+                    yield group, entry
 
     def _widened(self, rule: Rule) -> Rule:
         """The rule with what only its sources can tell: the ids of the keys that it names, and the clock's error."""
@@ -130,16 +212,15 @@ class RuleTotals:
     def _key_ids(self, source: str) -> dict[str, str]:
         return dict(self._store.ledger.memo(source).get(KEY_IDS, {}))
 
-    def _note_values(self, source: str, labels: Labels) -> None:
-        for meter in self.meters.values():
-            for label, value in labels if source in meter.rule.sources else ():
-                if (wanted := meter.rule.wanted.get(label)) is not None:
-                    values, value = self.label_values[source, label], spelling(value)
-                    if value in wanted or len(values) < _MOST_VALUES:
-                        values.add(value)
+    def _rules_of(self, source: str) -> Iterator[Rule]:
+        return (meter.rule for meter in self.meters.values() if source in meter.rule.sources)
 
-    def _find_routes(self, source: str, labels: Labels) -> list[tuple[ChargeMeter, str]]:
-        self._note_values(source, labels)
+    def _find_routes(self, source: str, labels: Labels) -> tuple[Labels, list[tuple[ChargeMeter, str]]]:
+        labels = self.label_values[source].pooled(labels)
+        self.label_values[source].note(labels)
+        return labels, self._groups(source, labels)
+
+    def _groups(self, source: str, labels: Labels) -> list[tuple[ChargeMeter, str]]:
         return [
             (meter, group)
             for meter in self.meters.values()
@@ -147,21 +228,12 @@ class RuleTotals:
             if (group := meter.rule.group_of(labels)) is not None
         ]
 
-    def _count(self, source: str, entry: Entry, sign: int) -> None:
-        for meter, group in self.routes(source, entry.charge.labels):
-            meter.add(group, entry, sign)
-            leak = self._leaks.get((meter.rule.name, group)) if self._leaks else None
-            if leak and (spent := _spent_after(leak.since, entry.charge, meter.rule)):
-                leak.total += sign * spent
-                self._grown[leak.incident.id] = leak
-
-    def show_running(self, source: str) -> None:
-        if health := self._store.health.get(source):
-            for gauge in health.running:
-                self._note_values(source, gauge.labels)
-            for meter in self.meters.values():
-                if isinstance(meter, RateMeter) and source in meter.rule.sources:
-                    meter.show(source, health.running, health.running_seen)
+    def _add(self, meter: ChargeMeter, group: str, entry: Entry, sign: int) -> None:
+        meter.add(group, entry, sign)
+        leak = self._leaks.get((meter.rule.name, group)) if self._leaks else None
+        if leak and (spent := _spent_after(leak.since, entry.charge, meter.rule)):
+            leak.total += sign * spent
+            self._grown[leak.incident.id] = leak
 
 
 def _spent_after(time: float, charge: Charge, rule: Rule) -> int:

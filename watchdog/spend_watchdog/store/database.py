@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from spend_watchdog.core.errors import Failure
+from spend_watchdog.store import sums
 
 FILE = "watchdog.db"
 
@@ -30,6 +31,7 @@ MIGRATIONS = [
     CREATE INDEX journal_by_incident ON journal (incident);
     """,
     "ALTER TABLE charges ADD COLUMN usage TEXT",  # What an estimate was worked out from, as JSON.
+    sums.MIGRATION,
 ]
 
 
@@ -52,7 +54,7 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
 def open_for_reading(path: Path) -> sqlite3.Connection:
     """One consistent view of the file, which leaves nothing behind in its folder."""
     db = _open_as_it_is(path)
-    if _version(db) == len(MIGRATIONS):
+    if _version(db) == len(MIGRATIONS) and not sums.is_behind(db):
         return db
     with closing(db):
         return in_memory(db)  # Only a writer may migrate the file itself.

@@ -2,209 +2,232 @@
 
 import json
 import sqlite3
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
-from hashlib import blake2b
+from dataclasses import dataclass, field
 from typing import Any
 
-from spend_watchdog.core.charges import Charge, Entry, Labels, Revision
+from spend_watchdog.core.charges import Charge, Entry, Revision
 from spend_watchdog.core.ports import Cover, Reading
 from spend_watchdog.core.units import DAY
-from spend_watchdog.core.usage import Usage
+from spend_watchdog.store import sums
+from spend_watchdog.store.rows import COLUMNS, decode_labels, fingerprint, from_row, to_row
+from spend_watchdog.store.sums import FOR_EVER, Span
 
-_COLUMNS = "id, starts, ends, usd, tokens, calls, labels, estimated, serial, revisions, usage"
-_UPDATES = ", ".join(f"{column} = excluded.{column}" for column in _COLUMNS.split(", ")[1:])
+_UPDATES = ", ".join(f"{column} = excluded.{column}" for column in COLUMNS.split(", ")[1:])
+_IDS_A_QUERY = 500
 # A seal any nearer than this was set by a clock that ran ahead, and would swallow new spend.
 _NEVER_SEALED = 34 * DAY
 
 Change = tuple[Entry | None, Entry | None]  # Before and after.
 
 
+@dataclass
+class Head:
+    """What the ledger remembers besides its charges and memos. It is stored as JSON, so add fields with defaults."""
+
+    serial: int = 0  # Of the latest reading.
+    newest: float = 0  # The latest start of any charge.
+    redated: float = 0  # The latest start that a charge got when it was read again under a later date.
+    tidied: float | None = None  # What the last tidying took to be the time.
+    # The others are by source.
+    rolled_until: dict[str, float] = field(default_factory=dict)  # Older charges may have been merged.
+    sealed_until: dict[str, float] = field(default_factory=dict)  # Of older ones, even the fingerprints are gone.
+    unmerged_from: dict[str, list[float]] = field(default_factory=dict)  # Where merging goes on: to quarters, to days.
+    priced_with: dict[str, str] = field(
+        default_factory=dict
+    )  # Stands for the prices that its estimates were made with.
+
+
 class Ledger:
     def __init__(self, db: sqlite3.Connection, key_of: Callable[[str], str] = str) -> None:
         """`key_of` gives what a source is filed under, which outlives its name."""
         self.db = db
-        self._key_of = key_of
-        self._unsaved: dict[tuple[str, str], Entry | None] = {}
+        self.key_of = key_of
+        self.head = Head()
+        # By source and id: what the database has, and what it is to have.
+        self._unsaved: defaultdict[str, dict[str, Change]] = defaultdict(dict)
         self._unsaved_memo: dict[tuple[str, str], Any] = {}
-        # All at once, so that scheduling a poll never depends on the file.
         self._memos: dict[str, dict[str, Any]] = {}
-        for source, key, value in db.execute("SELECT source, key, value FROM memos"):
+
+    def load(self) -> None:
+        """Every memo is read now, so that scheduling a poll never depends on the file."""
+        for source, key, value in self.db.execute("SELECT source, key, value FROM memos"):
             self._memos.setdefault(source, {})[key] = json.loads(value)
-        row = db.execute("SELECT body FROM documents WHERE name = 'ledger'").fetchone()
-        head = json.loads(row[0]) if row else {}
-        self.serial: int = head.get("serial", 0)
-        # By source: up to when ids may have been rolled up, and up to when even their fingerprints are gone.
-        self.rolled_until: dict[str, float] = head.get("rolled_until", {})
-        self.sealed_until: dict[str, float] = head.get("sealed_until", {})
-        self.tidied: float | None = head.get("tidied")  # What the last tidying took to be the time.
+        if row := self.db.execute("SELECT body FROM documents WHERE name = 'ledger'").fetchone():
+            vars(self.head).update(json.loads(row[0]))
 
     @property
     def has_unsaved(self) -> bool:
-        return bool(self._unsaved or self._unsaved_memo)
+        return bool(self._unsaved_memo) or any(self._unsaved.values())
 
     def memo(self, source: str) -> dict[str, Any]:
-        return self._memos.setdefault(self._key_of(source), {})
+        return self._memos.setdefault(self.key_of(source), {})
 
-    def record(self, source: str, reading: Reading, now: float) -> Iterator[Change]:
-        """Take a reading in, and yield what it changes. Reading the same again changes nothing."""
-        self.serial += 1
-        memo, source = self.memo(source), self._key_of(source)
-        covered = self._covered(source, reading.covers)
-        for id in covered.keys() - {charge.id for charge in reading.charges} if covered else ():
-            self._unsaved[source, id] = None
-            yield covered[id], None
-        for charge in reading.charges:
-            if charge.start <= now < charge.end:
-                charge = charge._replace(end=now)
-            old = covered.pop(charge.id, None) or self._entry(source, charge.id)
-            if old is None and self._was_rolled_up(source, charge, now, restamped=reading.keep_largest):
-                continue
-            if old and reading.keep_largest:  # A log may repeat a call under a later date.
-                start, end = min(old.charge.start, charge.start), min(old.charge.end, charge.end)
-                charge = _fuller(old.charge, charge)._replace(start=start, end=end)
-            if old and old.charge == charge:
-                continue
-            revisions = old.revisions if old else ()
-            if charge.is_long and (not revisions or revisions[-1][1:] != _size(charge)):
-                revisions = (*revisions, Revision(now, *_size(charge)))
-            new = self._unsaved[source, charge.id] = Entry(charge, old.serial if old else self.serial, revisions)
-            yield old, new
+    def record(self, source: str, reading: Reading, now: float) -> list[Change]:
+        """Take a reading in, and give what it changes. Reading the same again changes nothing."""
+        self.head.serial += 1
+        memo, source = self.memo(source), self.key_of(source)
+        changes = self._record_charges(source, reading, now) if reading.charges or reading.covers else []
         for key, value in reading.memo.items():
             if memo.get(key) != value:
                 self._unsaved_memo[source, key] = memo[key] = value
                 if value is None:
                     del memo[key]
+        return changes
 
-    def entries(self, source: str, since: float) -> Iterator[Entry]:
-        """Those that end at `since` or later, in no order."""
-        return self._entries(self._key_of(source), since)
-
-    def estimates(self, source: str) -> list[Entry]:
-        source = self._key_of(source)
-        rows = self.db.execute(f"SELECT {_COLUMNS} FROM charges WHERE source = ? AND estimated", (source,))
-        saved = [_from_row(row) for row in rows if (source, row[0]) not in self._unsaved]
-        unsaved = [entry for (owner, _), entry in self._unsaved.items() if owner == source and entry]
-        return saved + [entry for entry in unsaved if entry.charge.estimated]
-
-    def reprice(self, source: str, entry: Entry, charge: Charge) -> None:
+    def reprice(self, source: str, entry: Entry, charge: Charge) -> Entry:
         """Its earlier figures move in step with the price, or the change would pass for new spend."""
-        revisions = tuple(
-            past._replace(usd=past.usd * charge.usd // (entry.charge.usd or 1)) for past in entry.revisions
-        )
-        self._unsaved[self._key_of(source), charge.id] = Entry(charge, entry.serial, revisions)
+        before = entry.charge.usd or 1
+        revisions = tuple(past._replace(usd=past.usd * charge.usd // before) for past in entry.revisions)
+        self._change(self.key_of(source), charge.id, entry, new := Entry(charge, entry.serial, revisions))
+        return new
 
-    def _entries(self, source: str, since: float) -> Iterator[Entry]:
-        for row in self.db.execute(f"SELECT {_COLUMNS} FROM charges WHERE source = ? AND ends >= ?", (source, since)):
-            if (source, row[0]) not in self._unsaved:
-                yield _from_row(row)
-        for (owner, _), entry in self._unsaved.items():
-            if owner == source and entry and entry.charge.end >= since:
-                yield entry
+    def entries(self, source: str, since: float, until: float = FOR_EVER) -> Iterator[Entry]:
+        """Those that end from `since` to `until`, in no order."""
+        return self._between(self.key_of(source), since, until)
+
+    def estimates(self, source: str, after: str, most: int) -> tuple[list[Entry], str | None]:
+        """A batch of the stored estimates, in the order of their ids, and the `after` for the next batch."""
+        source = self.key_of(source)
+        query = f"SELECT {COLUMNS} FROM charges WHERE source = ? AND id > ? AND estimated ORDER BY id LIMIT ?"
+        rows, unsaved = self.db.execute(query, (source, after, most)).fetchall(), self._unsaved[source]
+        latest = (unsaved[row[0]][1] if row[0] in unsaved else from_row(row) for row in rows)
+        return [entry for entry in latest if entry], rows[-1][0] if len(rows) == most else None
+
+    def summary(self, source: str, since: float, exact: Iterable[Span] = (), by_labels: bool = True) -> Iterator[Entry]:
+        """What `entries` adds up to, at a cost that does not grow with their number.
+
+        Charges in the quarter hours that touch a span of `exact` come one by one. Between those, brief charges come
+        as one sum for each set of labels, dated at the start of the gap. No sum reaches across even an empty span.
+        """
+        source, serial = self.key_of(source), self.head.serial + 1
+        spans = sums.widened([(since, since), *((max(start, since), end) for start, end in exact if end >= since)])
+        gaps = [(end, following) for (_, end), (following, _) in zip(spans, [*spans[1:], (FOR_EVER, 0)], strict=True)]
+        gaps = [(start, end) for start, end in gaps if start < end]
+        for start, end in gaps:
+            for labels, _, estimates, usd, tokens, calls in sums.between(self.db, source, (start, end), by_labels):
+                amounts = int(usd), int(tokens), int(calls)
+                yield Entry(Charge("", start, start, *amounts, decode_labels(labels), estimates > 0), serial)
+        for start, end in spans:
+            brief = f"WHERE source = ? AND ends BETWEEN ? AND ? AND starts >= ? AND starts < ? AND {sums.is_summed()}"
+            yield from self._stored(source, brief, max(start, since), end, start, end)
+        long = f"INDEXED BY long_charges WHERE source = ? AND ends >= ? AND NOT {sums.is_summed()}"
+        yield from self._stored(source, long, since)
+        for stored, new in list(self._unsaved[source].values()):
+            if stored and (old := stored.charge).is_brief and any(start <= old.start < end for start, end in gaps):
+                # A sum still has it, so this takes it out again.
+                yield Entry(old._replace(usd=-old.usd, tokens=-old.tokens, calls=-old.calls, estimated=False), serial)
+            if new and new.charge.end >= since:
+                yield new
+
+    def count(self, source: str, span: Span) -> int:
+        """About how many stored charges there are in the quarter hours that a span touches."""
+        return sum(row[1] for row in sums.between(self.db, self.key_of(source), sums.widened([span])[0], False))
 
     def write(self) -> None:
         """Call inside a transaction, and `written` once it has committed."""
-        self.db.executemany(
-            # Not a REPLACE, which would forget the grain of a merged charge that is priced again.
-            f"""INSERT INTO charges (source, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
-                ON CONFLICT DO UPDATE SET {_UPDATES}""",
-            (_to_row(source, entry) for (source, _), entry in self._unsaved.items() if entry),
-        )
-        self.db.executemany(
-            "DELETE FROM charges WHERE source = ? AND id = ?",
-            (key for key, entry in self._unsaved.items() if entry is None),
-        )
+        for source, changes in self._unsaved.items():
+            self.db.executemany(
+                # Not a REPLACE, which would forget the grain of a merged charge that is priced again.
+                f"""INSERT INTO charges (source, {COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+                    ON CONFLICT DO UPDATE SET {_UPDATES}""",
+                (to_row(source, new) for _, new in changes.values() if new),
+            )
+            if gone := [(source, id) for id, (_, new) in changes.items() if new is None]:
+                self.db.executemany("DELETE FROM charges WHERE source = ? AND id = ?", gone)
         for key, value in self._unsaved_memo.items():
             if value is None:
                 self.db.execute("DELETE FROM memos WHERE source = ? AND key = ?", key)
             else:
-                self.db.execute("INSERT OR REPLACE INTO memos VALUES (?, ?, ?)", (*key, json.dumps(value)))
-        head = {name: getattr(self, name) for name in ("serial", "rolled_until", "sealed_until", "tidied")}
-        self.db.execute("INSERT OR REPLACE INTO documents VALUES ('ledger', ?)", (json.dumps(head),))
+                query = "INSERT INTO memos VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = excluded.value"
+                self.db.execute(query, (*key, json.dumps(value)))
+        query = "INSERT INTO documents VALUES ('ledger', ?) ON CONFLICT DO UPDATE SET body = excluded.body"
+        self.db.execute(query, (json.dumps(vars(self.head)),))
 
     def written(self) -> None:
         self._unsaved.clear()
         self._unsaved_memo.clear()
 
-    def _entry(self, source: str, id: str) -> Entry | None:
-        if (source, id) in self._unsaved:
-            return self._unsaved[source, id]
-        row = self.db.execute(f"SELECT {_COLUMNS} FROM charges WHERE source = ? AND id = ?", (source, id)).fetchone()
-        return _from_row(row) if row else None
+    def _record_charges(self, source: str, reading: Reading, now: float) -> list[Change]:
+        changes: list[Change] = []
+        ids = {charge.id for charge in reading.charges}
+        known = self._covered(source, reading.covers)
+        for id in known.keys() - ids:
+            changes.append(self._change(source, id, known[id], None))
+        known |= self._look_up(source, list(ids - known.keys()))
+        for charge in reading.charges:
+            if charge.start <= now < charge.end:
+                charge = charge._replace(end=now)
+            if (old := known.get(charge.id)) is None:
+                if self._was_rolled_up(source, charge, now, restamped=reading.keep_largest):
+                    continue
+            elif reading.keep_largest:  # A log may repeat a call under a later date.
+                start, end = min(old.charge.start, charge.start), min(old.charge.end, charge.end)
+                charge = _fuller(old.charge, charge)._replace(start=start, end=end)
+            if old and old.charge == charge:
+                continue
+            if old and charge.start > old.charge.start:
+                self.head.redated = max(self.head.redated, charge.start)
+            revisions = old.revisions if old else ()
+            if charge.is_long and (not revisions or revisions[-1][1:] != _size(charge)):
+                revisions = (*revisions, Revision(now, *_size(charge)))
+            known[charge.id] = Entry(charge, old.serial if old else self.head.serial, revisions)
+            changes.append(self._change(source, charge.id, old, known[charge.id]))
+        if starts := [new.charge.start for _, new in changes if new]:
+            self.head.newest = max(self.head.newest, *starts)
+            if cursors := self.head.unmerged_from.get(source):
+                cursors[:] = [min(cursor, *starts) for cursor in cursors]
+        return changes
+
+    def _change(self, source: str, id: str, old: Entry | None, new: Entry | None) -> Change:
+        unsaved = self._unsaved[source]
+        unsaved[id] = unsaved[id][0] if id in unsaved else old, new
+        return old, new
+
+    def _stored(self, source: str, condition: str, *values: object) -> Iterator[Entry]:
+        """Less those that have changed since."""
+        rows = self.db.execute(f"SELECT {COLUMNS} FROM charges {condition}", (source, *values))
+        unsaved = self._unsaved[source]
+        return (from_row(row) for row in rows if row[0] not in unsaved)
+
+    def _between(self, source: str, since: float, until: float) -> Iterator[Entry]:
+        yield from self._stored(source, "WHERE source = ? AND ends BETWEEN ? AND ?", since, until)
+        yield from [new for _, new in self._unsaved[source].values() if new and since <= new.charge.end <= until]
+
+    def _look_up(self, source: str, ids: list[str]) -> dict[str, Entry]:
+        unsaved = self._unsaved[source]
+        found = [unsaved[id][1] for id in ids if id in unsaved]
+        for start in range(0, len(ids), _IDS_A_QUERY):
+            batch = ids[start : start + _IDS_A_QUERY]
+            found += self._stored(source, f"WHERE source = ? AND id IN ({','.join('?' * len(batch))})", *batch)
+        return {entry.charge.id: entry for entry in found if entry}
 
     def _covered(self, source: str, covers: list[Cover]) -> dict[str, Entry]:
         if not covers:
             return {}
         return {
             entry.charge.id: entry
-            for entry in self._entries(source, min(cover.start for cover in covers))
+            for entry in self._between(source, min(cover.start for cover in covers), FOR_EVER)
             if any(start <= entry.charge.start < end and entry.charge.id.startswith(p) for p, start, end in covers)
         }
 
     def _was_rolled_up(self, source: str, charge: Charge, now: float, *, restamped: bool) -> bool:
-        if source not in self.rolled_until or (charge.start >= self.rolled_until[source] and not restamped):
+        rolled_until = self.head.rolled_until.get(source)
+        if rolled_until is None or (charge.start >= rolled_until and not restamped):
             return False
-        if charge.end < min(self.sealed_until.get(source, 0), now - _NEVER_SEALED):
+        if charge.end < min(self.head.sealed_until.get(source, 0), now - _NEVER_SEALED):
             return True
         found = self.db.execute("SELECT 1 FROM rolled WHERE fingerprint = ?", (fingerprint(source, charge.id),))
         return found.fetchone() is not None
 
 
-def fingerprint(source: str, id: str) -> int:
-    return int.from_bytes(blake2b(f"{source}\0{id}".encode(), digest_size=8).digest(), signed=True)
-
-
-def encode_usage(usage: Iterable[Usage]) -> str | None:
-    rows = [(part.model, dict(part.counts), part.provider, part.variant, part.request_size) for part in usage]
-    return json.dumps(rows, separators=(",", ":")) if rows else None
-
-
-def decode_usage(text: str | None) -> tuple[Usage, ...]:
-    try:
-        return tuple(
-            Usage(model, dict(counts), provider, tuple(map(tuple, variant)), size)
-            for model, counts, provider, variant, size in (json.loads(text) if text else ())
-        )
-    except (ValueError, TypeError):
-        raise sqlite3.DatabaseError("a charge is garbled") from None
-
-
 def _fuller(old: Charge, new: Charge) -> Charge:
     """Of two readings of one call, the one that shows more of it. A guess's dollars say nothing about that."""
     if old.estimated or new.estimated:
-        return max(
-            new,
-            old,
-            key=lambda charge: (charge.tokens, charge.calls, not charge.estimated, bool(charge.usage), charge.usd),
-        )
+        return max(new, old, key=lambda c: (c.tokens, c.calls, not c.estimated, bool(c.usage), c.usd))
     return max(old, new, key=_size)
 
 
 def _size(charge: Charge) -> tuple[int, int, int]:
     return charge.usd, charge.tokens, charge.calls
-
-
-@lru_cache(maxsize=4096)
-def _encode(labels: Labels) -> str:
-    return json.dumps(dict(labels), separators=(",", ":"))
-
-
-@lru_cache(maxsize=4096)
-def _decode(text: str) -> Labels:
-    return tuple(json.loads(text).items())
-
-
-def _to_row(source: str, entry: Entry) -> tuple[Any, ...]:
-    charge, serial, revisions = entry
-    history = json.dumps(revisions) if revisions else None
-    return source, *charge[:6], _encode(charge.labels), charge.estimated, serial, history, encode_usage(charge.usage)
-
-
-def _from_row(row: tuple[Any, ...]) -> Entry:
-    id, start, end, usd, tokens, calls, labels, estimated, serial, history, usage = row
-    try:
-        revisions = tuple(Revision(*revision) for revision in json.loads(history)) if history else ()
-        charge = Charge(id, start, end, usd, tokens, calls, _decode(labels), bool(estimated), decode_usage(usage))
-        return Entry(charge, serial, revisions)
-    except (ValueError, TypeError, AttributeError):
-        raise sqlite3.DatabaseError("a charge is garbled") from None  # SQLite checks its structure, not the cells.

@@ -12,12 +12,14 @@ from collections.abc import Sequence
 from spend_watchdog.core.units import DAY, QUARTER_HOUR
 from spend_watchdog.core.usage import Usage, summed
 from spend_watchdog.store.database import transaction
-from spend_watchdog.store.ledger import Ledger, decode_usage, encode_usage, fingerprint
+from spend_watchdog.store.ledger import Ledger
+from spend_watchdog.store.rows import decode_usage, encode_usage, fingerprint
 
 KEEP_SINGLE = DAY
 KEEP_QUARTERS = 35 * DAY
 KEEP_DAYS = 400 * DAY
-_BATCH = 5000  # Rows at a time, so that the loop is never away for long.
+_BATCH = 1000  # Rows at a time, so that the loop is never away for long.
+_FINGERPRINTS_A_BATCH = 100_000
 _JOURNAL_ROWS = 100_000
 _INCIDENTS = 10_000
 
@@ -33,31 +35,43 @@ def roll_up(
     return more
 
 
-def prune(db: sqlite3.Connection, ledger: Ledger, now: float, quarters: float) -> None:
+def prune(db: sqlite3.Connection, ledger: Ledger, now: float, quarters: float, after: int | None) -> int | None:
+    """Drop a batch of what is too old to keep. Give what it returns as the next `after`, until that is None."""
+    first, head = -(2**63) if after is None else after, ledger.head
+    query = "SELECT fingerprint FROM rolled WHERE fingerprint >= ? ORDER BY fingerprint LIMIT 1 OFFSET ?"
+    (last,) = db.execute(query, (first, _FINGERPRINTS_A_BATCH)).fetchone() or (None,)
     with transaction(db):
-        if db.execute("DELETE FROM rolled WHERE ends < ?", (int(quarters),)).rowcount:
-            for source in ledger.rolled_until:
-                ledger.sealed_until[source] = max(int(quarters), ledger.sealed_until.get(source, 0))
-        db.execute("DELETE FROM charges WHERE ends < ?", (min(quarters, now - KEEP_DAYS),))
+        span = first, 2**63 - 1 if last is None else last
+        if db.execute(
+            "DELETE FROM rolled WHERE fingerprint BETWEEN ? AND ? AND ends < ?", (*span, int(quarters))
+        ).rowcount:
+            for source in head.rolled_until:
+                head.sealed_until[source] = max(int(quarters), head.sealed_until.get(source, 0))
+        for source in head.unmerged_from:
+            db.execute("DELETE FROM charges WHERE source = ? AND ends < ?", (source, min(quarters, now - KEEP_DAYS)))
         for table, most in (("journal", _JOURNAL_ROWS), ("incidents", _INCIDENTS)):
             db.execute(f"DELETE FROM {table} WHERE id <= (SELECT max(id) FROM {table}) - ?", (most,))
         ledger.write()
     ledger.written()
+    return last
 
 
 def _merge(
     db: sqlite3.Connection, ledger: Ledger, source: str, before: float, grain: int, cuts: Sequence[float]
 ) -> bool:
+    head, stage = ledger.head, int(grain == DAY)
+    cursors = head.unmerged_from.setdefault(source, [head.rolled_until.get(source, 0) - DAY, 0])
     # A charge that straddles two cells stays as it is: merging it would move spend across a midnight.
     rows = db.execute(
         """SELECT id, starts, ends, usd, tokens, calls, labels, estimated, serial, usage, grain FROM charges
-           WHERE source = :source AND ends < :before AND grain < :grain
-           AND ends <= (CAST(starts / :grain AS INTEGER) + 1) * :grain ORDER BY ends DESC LIMIT :batch""",
-        {"source": source, "before": before, "grain": grain, "batch": _BATCH},
+           WHERE source = :source AND ends >= :since AND ends < :before AND grain < :grain
+           AND ends <= (CAST(starts / :grain AS INTEGER) + 1) * :grain ORDER BY ends LIMIT :batch""",
+        {"source": source, "since": cursors[stage], "before": before, "grain": grain, "batch": _BATCH},
     ).fetchall()
+    cursors[stage] = rows[-1][2] if len(rows) == _BATCH else before
     if not rows:
         return False
-    ledger.rolled_until[source] = max(before, ledger.rolled_until.get(source, 0))
+    head.rolled_until[source] = max(before, head.rolled_until.get(source, 0))
     db.executemany("DELETE FROM charges WHERE source = ? AND id = ?", ((source, row[0]) for row in rows))
     db.executemany(
         "INSERT OR IGNORE INTO rolled VALUES (?, ?)",

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.state import SourceHealth, State
-from spend_watchdog.store import database, folder
+from spend_watchdog.store import database, folder, sums
 from spend_watchdog.store.journal import Journal
 from spend_watchdog.store.ledger import Ledger
 
@@ -96,6 +96,20 @@ class Store:
             if folder.drop_ballast(self.dir):
                 self.trouble = self._write()
 
+    def sum_batch(self) -> bool:
+        """After an upgrade, sum some of the charges that were stored before it. True if there are more."""
+        if sums.is_behind(self.db):
+            with database.transaction(self.db):
+                sums.catch_up(self.db)
+        return sums.is_behind(self.db)
+
+    def carry_on_without(self, error: sqlite3.Error) -> None:
+        """Counting has failed. On a full disk, where sums cannot be written, go on with a copy in memory."""
+        if database.lacks_room(error) and not self._stranded:
+            self._move_to(database.in_memory(self.db), stranded=True)
+        else:
+            self.recover(error)
+
     def recover(self, error: sqlite3.Error | ValueError) -> None:
         """Set a corrupt database aside and carry on with an empty one. The working state is kept."""
         assert self.dir
@@ -168,6 +182,7 @@ class Store:
     def _attach(self, db: sqlite3.Connection) -> None:
         self.db = db
         self.ledger = Ledger(db, lambda source: self.state.ledger_key(source))
+        self.ledger.load()
         self.journal = Journal(db)
 
     def _read_documents(self) -> None:
