@@ -14,7 +14,7 @@ from spend_watchdog.core.units import DAY, HOUR
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.daemon import offline
 from spend_watchdog.store import database
-from tests.support.world import PARTS
+from tests.support.world import PARTS, as_format_one
 
 RULE = "r: {sources: api, spend: 10000, within: 90d}"
 KNOWN = PARTS + "prices: {mystery: {input: 2, output: 10}}"
@@ -121,8 +121,8 @@ def test_a_higher_price_for_a_long_span_is_no_new_spend_after_a_resume(world):
 def test_a_guess_in_the_first_file_format_falls_to_its_uncached_price_once_that_is_known(world, parts, usd):
     world.configure(RULE)
     world.close()
+    as_format_one(world.config.state_dir)
     with closing(sqlite3.connect(world.config.state_dir / database.FILE, isolation_level=None)) as db:
-        db.executescript("ALTER TABLE charges DROP COLUMN usage; PRAGMA user_version = 1")
         row = "api", "a", world.now, world.now, 990_000 * 30 + 10_000 * 180, 10**6, 1, '{"model":"mystery"}', 1, 1
         db.execute("INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL, 0)", row)
     for _ in range(2):

@@ -1,7 +1,6 @@
 """A start reads sums in place of charges. It must come to the same figures, then and ever after."""
 
 import random
-import sqlite3
 from contextlib import closing
 
 import pytest
@@ -10,8 +9,8 @@ from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.units import DAY, HOUR, MINUTE
 from spend_watchdog.engine import label_values, rule_totals
-from spend_watchdog.store import database, ledger, rollup, rows, sums
-from tests.support.world import PARTS, World
+from spend_watchdog.store import ledger, rollup, rows, sums
+from tests.support.world import PARTS, World, as_format_one
 
 SLOW = PARTS.replace("every: 10s", "every: 300d").replace("UTC", "Asia/Kathmandu")
 RULES = """
@@ -69,14 +68,6 @@ def test_what_check_has_read_but_not_saved_replaces_its_part_of_a_sum(world):
     file(world, [Charge("a", world.now - HOUR, world.now - HOUR, 7 * 10**6, 0, 1)])
     world.engine.context.totals.rebuild(world.now)
     assert (world.rule("hours")[1], world.rule("month")[1]) == (12, 2)
-
-
-def as_format_one(state_dir):
-    with closing(sqlite3.connect(state_dir / database.FILE)) as db:
-        triggers = db.execute("SELECT name FROM sqlite_master WHERE type = 'trigger'").fetchall()
-        db.executescript("".join(f"DROP TRIGGER {name};" for (name,) in triggers))
-        db.executescript("""DROP TABLE sums; DROP TABLE unsummed; DROP INDEX long_charges;
-                            ALTER TABLE charges DROP COLUMN usage; PRAGMA user_version = 1""")
 
 
 @pytest.mark.parametrize("passes_before_each_crash", [0, 1, 3])

@@ -1,6 +1,8 @@
 """The real engine and real SQLite on a clock that the test moves, with scripted sources, targets and alerts."""
 
+import sqlite3
 import textwrap
+from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
@@ -20,7 +22,7 @@ from spend_watchdog.core.units import micros
 from spend_watchdog.daemon.snapshot import snapshot
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.simulate.virtual_time import VirtualRuntime
-from spend_watchdog.store import folder
+from spend_watchdog.store import database, folder
 from spend_watchdog.store.store import Store
 
 PARTS = """\
@@ -45,6 +47,15 @@ def _stored(state):
 def moment(text):
     """`12:00` on the first day, or a whole ISO time."""
     return datetime.fromisoformat(text if "T" in text else f"2026-03-10T{text}Z").timestamp()
+
+
+def as_format_one(state_dir):
+    """Take out of the database what the first format did not have."""
+    with closing(sqlite3.connect(state_dir / database.FILE)) as db:
+        triggers = db.execute("SELECT name FROM sqlite_master WHERE type = 'trigger'").fetchall()
+        db.executescript("".join(f"DROP TRIGGER {name};" for (name,) in triggers))
+        db.executescript("""DROP TABLE sums; DROP TABLE unsummed; DROP INDEX long_charges;
+                            ALTER TABLE charges DROP COLUMN usage; PRAGMA user_version = 1""")
 
 
 class ScriptedSource(Source):

@@ -8,7 +8,7 @@ from functools import partial
 from math import ceil
 from typing import Any
 
-from spend_watchdog.core.charges import Charge, Entry, Gauge
+from spend_watchdog.core.charges import Charge, Entry, Gauge, Labels
 from spend_watchdog.core.rules import EVERYTHING, Resume, Rule, Verdict, latest_resume
 from spend_watchdog.core.units import DAY, MINUTE, QUARTER_HOUR, Period
 from spend_watchdog.core.windows import PeriodTally, RepeatTally, RollingTally
@@ -21,6 +21,7 @@ class Meter(ABC):
         self.rule = rule
         self.resumes = resumes
         self.changed: dict[str, None] = {}  # The groups with spend that the judge has yet to look at, oldest first.
+        self.labels: dict[str, Labels] = {}  # Of each group's latest charge.
         self.values: dict[str, int] = {}  # The highest value of each group that has any, as of its latest verdicts.
 
     def verdicts_of(self, group: str, now: float) -> list[Verdict]:
@@ -68,7 +69,7 @@ class ChargeMeter(Meter):
         charge, amount = entry.charge, self.counts(entry)
         if amount:
             self._tallies[group].add(self._dated(charge), amount, sign)
-            self.changed[group] = None
+            self.changed[group], self.labels[group] = None, charge.labels
             if charge.estimated and self.rule.measure == "spend":
                 self._last_estimate[group] = max(self._dated(charge).end, self._last_estimate.get(group, 0))
 
@@ -104,8 +105,8 @@ class ChargeMeter(Meter):
         """If so, nothing more is kept for it."""
         if self._tallies.get(group):
             return False
-        self._tallies.pop(group, None)
-        self._last_estimate.pop(group, None)
+        for kept in (self._tallies, self._last_estimate, self.labels):
+            kept.pop(group, None)
         return True
 
 

@@ -106,7 +106,9 @@ class Found:
 class Sweep:
     """One pass of a target over what it selects."""
 
-    only: str | None = None  # Under the target's `narrows_by` label: the one value to stop.
+    each: str | None = None  # A label that the target `narrows` by.
+    only: str | None = None  # The one value of that label to stop.
+    labels: Mapping[str, str] = field(default_factory=dict)  # The others that its spend bore, such as its project.
     first: bool = True  # No earlier sweep of this incident has reported.
     succeeded: bool = False  # An earlier sweep for these incidents left nothing running.
     about: Mapping[str, str] = field(default_factory=dict)  # The incident's id, rule, each and headline.
@@ -135,7 +137,7 @@ class Target(ABC):
     deadline: float = 120
     verbs: tuple[str, str] = ("stop", "stopped")
     nouns: tuple[str, str] = ("resource", "resources")
-    narrows_by: str | None = None  # Under `each` with this label, only the value that tripped is stopped.
+    narrows_by: str | None = None
 
     @abstractmethod
     def find(self, sweep: Sweep) -> Found:
@@ -148,6 +150,14 @@ class Target(ABC):
     def undo(self, hold: Hold) -> None:
         """Put one held resource back. Safe to repeat, and safe if the change was never made."""
         raise Failure(f"a {hold.type} target cannot undo this", permanent=True)
+
+    def narrows(self, label: str) -> bool:
+        """Whether, under `each` with this label, only the value that tripped is stopped."""
+        return label == self.narrows_by
+
+    def stranded(self) -> list[tuple[Resource, dict[str, Any]]]:
+        """What itself bears a note of being stopped, with the data to undo that. It outlasts a lost `state_dir`."""
+        return []
 
     def probe(self) -> list[Finding]:
         """Prove what can be proven without harm, such as permissions."""

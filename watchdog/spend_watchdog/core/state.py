@@ -45,6 +45,7 @@ class Incident:
     dry_run: bool = False
     each: str | None = None  # The label whose value `group` is.
     period: float | None = None
+    labels: dict[str, str] = field(default_factory=dict)  # Under `each`, the other labels of the group's latest charge.
     # The rest changes while it is open. Each field's writer is named beside it.
     stops: dict[str, Stop] = field(default_factory=dict)  # Enforcer
     announced: bool = False  # Announcer

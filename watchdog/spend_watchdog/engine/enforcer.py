@@ -26,6 +26,7 @@ class _Lane:
     """A target, or under `each` one value of it. Incidents that share a lane share its sweeps."""
 
     target: str
+    each: str | None
     only: str | None
     incidents: list[Incident] = field(default_factory=list)  # The open ones that need it.
     due: float = 0
@@ -46,7 +47,7 @@ class Enforcer:
         config = context.config
         self.targets: dict[str, Target] = {name: target.build(config) for name, target in config.targets.items()}
         self.undo = Undo(context, self.targets)
-        self._lanes: dict[tuple[str, str | None], _Lane] = {}
+        self._lanes: dict[tuple[str, str | None, str | None], _Lane] = {}
         self._under_way: list[_Lane] = []
         self._seen: tuple[int, int] | None = None  # How the incidents stood when the lanes were laid out.
         self._due = 0.0  # When a lane next needs a look.
@@ -100,8 +101,9 @@ class Enforcer:
             lane.incidents = []
         for incident in self._context.incidents:
             for name in filter(self.targets.__contains__, incident.stops):
-                narrowed = incident.each is not None and incident.each == self.targets[name].narrows_by
-                if (key := (name, incident.group if narrowed else None)) not in self._lanes:
+                narrowed = incident.each is not None and self.targets[name].narrows(incident.each)
+                key = (name, incident.each, incident.group) if narrowed else (name, None, None)
+                if key not in self._lanes:
                     self._lanes[key] = _Lane(*key)
                 self._lanes[key].incidents.append(incident)
         for key, lane in list(self._lanes.items()):
@@ -120,7 +122,9 @@ class Enforcer:
         own = [incident.stops[lane.target] for incident in incidents]  # A reload may rename it under the sweep.
         states, last, post = {stop.state for stop in own}, incidents[-1], context.runtime.post
         sweep = Sweep(
+            each=lane.each,
             only=lane.only,
+            labels=dict(last.labels),
             first=states == {"stopping"},
             succeeded=states == {"stopped"},
             about={"incident": str(last.id), "rule": last.rule, "each": last.group, "headline": last.headline},

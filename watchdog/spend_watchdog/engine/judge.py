@@ -83,6 +83,7 @@ class Judge:
         return f"{rule.name} is at {messages.standing(rule, verdict)}{remark}"
 
     def open(self, rule: Rule, group: str, cause: Cause, headline: str, period: float | None = None) -> None:
+        labels = self._context.totals.meters[rule.name].labels.get(group, ()) if group else ()
         incident = Incident(
             id=0,
             rule=rule.name,
@@ -93,6 +94,7 @@ class Judge:
             dry_run=self._context.config.dry_run,
             each=rule.each if group else None,
             period=period,
+            labels={label: value for label, value in labels if label != rule.each},
             stops={name: Stop() for name in rule.stop},
         )
         self._incidents.open(incident)
