@@ -257,7 +257,7 @@ def test_a_passing_database_error_costs_one_poll(world, monkeypatch):
         monkeypatch.undo()
         raise caught.value
 
-    monkeypatch.setattr(Ledger, "_entry", fail)
+    monkeypatch.setattr(Ledger, "_look_up", fail)
     run(world)
     assert (world.workers.up, world.rule()) == ({"w1": False}, ("tripped", 60))
     assert not list(world.config.state_dir.glob("*.corrupt-*"))

@@ -102,7 +102,7 @@ class Enforcer:
         for incident in self._context.incidents:
             for name in filter(self.targets.__contains__, incident.stops):
                 narrowed = incident.each is not None and self.targets[name].narrows(incident.each)
-                key = (name, incident.each, incident.group) if narrowed else (name, None, None)
+                key = name, incident.each if narrowed else None, incident.group if narrowed else None
                 if key not in self._lanes:
                     self._lanes[key] = _Lane(*key)
                 self._lanes[key].incidents.append(incident)
