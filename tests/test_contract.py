@@ -9,9 +9,8 @@ import json
 import shutil
 import socket
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 import httpx2
@@ -26,6 +25,7 @@ from spend_watchdog.demo.loopback import Response
 from spend_watchdog.demo.standins import SlackStandIn, TwilioStandIn
 from tests.support import agent_logs, providers
 from tests.support.aws import FAR, HOME, SONNET, aws
+from tests.support.entries import SECRET, Entry
 from tests.support.fleet import Fleet
 from tests.support.host import PROGRAM, eventually, free_port
 from tests.support.manager import STUBBORN, private_manager
@@ -34,22 +34,8 @@ __all__ = ["aws"]
 
 pytestmark = pytest.mark.filterwarnings(providers.SDK_DEPRECATIONS)
 
-SECRET = "sk-contract-5ecret-0123456789"
 RULE = "r: {sources: it, spend: 1000, within: 2h}"
 TEAM = 'alerts: {team: {type: slack, webhook_url: "http://127.0.0.1:1/scripted"}}'
-
-
-@dataclass
-class Entry:
-    settings: str  # Inside the braces, after the type.
-    fail: Callable[[], Callable[[], object]]  # Breaks it, echoing SECRET where it can. Gives what mends it.
-    spend: Callable[[], object] = lambda: None  # For a source: what must come after the first reading.
-    down: Callable[[], list[bool]] = list  # For a target: whether each resource is down. The last is a bystander.
-    restores: bool = True  # `resume` brings them back.
-    sources: str = ""  # Any that a target needs.
-    window: str = "2h"  # For a source: that of the rule.
-    delivered: Callable[[], list[bytes]] = list  # For a channel: the requests that its service accepted.
-    driver: object = None  # For what cannot run on a virtual clock.
 
 
 class Bench:
@@ -407,8 +393,7 @@ ALERTS = {
 
 
 def entry_for(entries, kind, bench):
-    assert kind in entries, f"type {kind} has no entry in this test"
-    entry = entries[kind](bench)
+    entry = (entries.get(kind) or import_module(f"tests.support.entries.{kind.replace('-', '_')}").entry)(bench)
     return entry, entry.driver or Virtual(bench)
 
 
