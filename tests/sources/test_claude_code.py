@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.agent_logs import append, prompt, reply, total, watch
+from tests.support.agent_logs import append, prompt, reply, sessions, total, watch
 
 MILLION = 1_000_000
 
@@ -128,3 +128,13 @@ def test_a_usage_field_that_has_no_price_is_announced(log, world):
     append(log, reply("a", world.now, usage={"video_seconds": 9}))
     assert total(world) == 0.06
     assert "usage.video_seconds is reported" in world.team.texts()[0]
+
+
+def test_a_sub_agents_spend_is_its_sessions_and_a_fork_is_a_session_of_its_own(log, world):
+    append(log, reply("a", world.now - 600), reply("b", world.now))
+    append(log.parent / "s1/subagents/agent-a.jsonl", reply("c", world.now, isSidechain=True, cwd="/elsewhere"))
+    copied = reply("a", world.now - 600, sessionId="s2", requestSessionId="s1", cwd="/" + "long" * 30)
+    append(log.with_name("s2.jsonl"), copied, reply("d", world.now, sessionId="s2"), written=world.now)
+    spent, names = sessions(world)
+    assert spent == {"s1": 0.18, "s2": 0.06}
+    assert names == {"s1": "app, 2026-03-10 11:50", "s2": f"{'long' * 9}l..., 2026-03-10 12:00"}

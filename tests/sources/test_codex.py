@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from tests.support.agent_logs import Rollout, append, total, usage, watch
+from tests.support.agent_logs import Rollout, append, sessions, total, usage, watch
 
 KINDS = [("event",), ("record",), ("record", "event"), ("event", "record")]
 
@@ -196,3 +196,18 @@ def test_a_compaction_counts_once_and_warns_of_nothing(world):
     session.log(world.now, "event_msg", type="token_count", info=info)
     session.step(world.now)
     assert (total(world), world.team.alerts) == (0.575, [])
+
+
+@pytest.mark.parametrize("names_its_root", [True, False])
+def test_a_sub_agents_spend_is_its_roots_and_a_fork_is_a_session_of_its_own(session, world, names_its_root):
+    root = session("root", ago=600, steps=2)
+    child = root.fork("child", world.now - 300, spawned=True)
+    child.step(world.now - 200)
+    grandchild = child.fork("grandchild", world.now - 100, spawned=True, replay=None)
+    grandchild.step(world.now)
+    if names_its_root:
+        child.path.write_bytes(child.path.read_bytes().replace(b'"id":"child"', b'"id":"child","session_id":"root"'))
+    root.fork("fork", world.now - 60).step(world.now)
+    spent, names = sessions(world)
+    assert spent == {"root": 1, "fork": 0.25}
+    assert names == {"root": "app, 2026-11-20 11:50", "fork": "app, 2026-11-20 11:59"}

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from datetime import UTC, datetime
 
 PROMPT = "the launch code is swordfish"
@@ -109,3 +110,12 @@ def watch(world, kind, agent=None, rules="r: {sources: logs, spend: 1000, within
 def total(world):
     world.run(1)
     return world.rule()[1]
+
+
+def sessions(world):
+    """Each session's dollars by its id, and the names that were given."""
+    world.run(1)
+    spent = Counter()
+    for entry in world.store.ledger.entries("logs", 0):
+        spent[dict(entry.charge.labels).get("session")] += entry.charge.usd
+    return {session: usd / 10**6 for session, usd in spent.items()}, world.store.health["logs"].names

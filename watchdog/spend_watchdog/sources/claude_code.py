@@ -90,8 +90,10 @@ class ClaudeCode(LogFormat):
         parts = dict(zip(report.names, report.parts, strict=True))
         covered = None if report.stated is None else 0
         advisors = [name for name in parts if name.startswith("advisor")]
-        advice = [Call(f"{id} {name}", time, project, (parts.pop(name),), covered) for name in advisors]
-        return [Call(id, time, project, tuple(parts.values()), report.stated, logged, report.notices), *advice]
+        call = Call(id, time, project, (), session=_session(record, time, state), opened=state.get("opened"))
+        advice = [call._replace(id=f"{id} {name}", usage=(parts.pop(name),), stated=covered) for name in advisors]
+        own = call._replace(usage=tuple(parts.values()), stated=report.stated, logged=logged, notices=report.notices)
+        return [own, *advice]
 
     def closing_calls(self, path: str, state: State) -> list[Call]:
         """For each total in a log, a call for each model that used more than the session's logs show."""
@@ -116,7 +118,8 @@ class ClaudeCode(LogFormat):
             times = [call.time for call in calls if call.time >= since] or [max(since, total.started)]
             for model in {model for model, _ in rest}:
                 id = f"unlogged {total.started} {total.counts.total()} {model}"
-                found.append(Call(id, max(times), project, (_usage(model, rest),), span=max(times) - min(times)))
+                span = max(times) - min(times)
+                found.append(Call(id, max(times), project, (_usage(model, rest),), span=span, session=session))
             since = total.until
         return found
 
@@ -161,6 +164,15 @@ class ClaudeCodeSettings(AgentSettings):
     providers = ("anthropic",)
     environment = ("CLAUDE_CONFIG_DIR",)
     vendors = frozenset({"anthropic", "aws", "openrouter"})
+
+
+def _session(record: Record, time: float, state: State) -> str | None:
+    """A sub-agent's lines have its root's id. Those that a fork copied stay with the session that made the call."""
+    session = text_at(record, "sessionId")
+    maker = text_at(record, "requestSessionId") or session
+    if maker == session and not record.get("isSidechain"):
+        state.setdefault("opened", time)
+    return maker
 
 
 def _reply_id(record: Record, message: dict[str, Any], usage: Usage, state: State) -> str:

@@ -36,6 +36,7 @@ from spend_watchdog.sources.base.log_source import AgentSettings
 _UNNAMED = "unnamed"
 _BURST_GAP = 1  # Seconds between the steps of a burst, at most.
 _LONGEST_BURST = 30
+_DEEPEST_SUB_AGENT = 16
 _USUAL_NAME = re.compile(r"-[0-9a-f-]{36}\.jsonl$")  # Codex ends a log's name with the id of its session.
 _UNITS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 _FIELDS = ("input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens")
@@ -71,6 +72,8 @@ class Codex(LogFormat):
 
     def calls(self, record: Record, state: State) -> list[Call]:
         if (step := _step_in(record)) is None:
+            if record.get("type") == "session_meta" and "session" not in state:
+                state["root"] = self._root_of(record.get("payload"))
             _note_context(record, state)
             return []
         used = _advance(step, state)
@@ -85,7 +88,24 @@ class Codex(LogFormat):
         own, *others = report.parts
         model = text_at(record, "payload", "model") or state.get("model")
         own = own._replace(model=model, variant=own.variant or tier(state.get("tier") or "default"))
-        return [Call(id, step.time, state.get("project"), (own, *others), report.stated, notices=report.notices)]
+        call = Call(id, step.time, state.get("project"), (own, *others), report.stated, notices=report.notices)
+        root = state.get("root") or state.get("session")
+        return [call._replace(session=root, opened=state.get("opened") if root == state.get("session") else None)]
+
+    def _root_of(self, meta: object) -> str | None:
+        """The session that a sub-agent works for. A fork that the user made is a session of its own."""
+        for _ in range(_DEEPEST_SUB_AGENT):
+            if not as_object(as_object(meta).get("source")).get("subagent"):
+                break
+            if root := text_at(meta, "session_id"):
+                return root
+            # Older versions name only the parent.
+            if not (parent := text_at(meta, "source", "subagent", "thread_spawn", "parent_thread_id")):
+                break
+            meta = {"id": parent}
+            with suppress(OSError):
+                meta = _meta_of(path) if (path := self._log_of(parent)) else meta
+        return text_at(meta, "id")
 
     def _is_replayed(self, step: Step, state: State) -> bool:
         """At a fork's first step of its own, `parent` leaves the state, and this is not asked again."""
@@ -135,8 +155,7 @@ class Codex(LogFormat):
         if named := [path for path in self.logs if path.endswith(f"-{session}.jsonl")]:
             return max(named, key=lambda path: self.logs[path].size)
         renamed = [path for path in self.logs if self.logs[path].written >= self.since and not _USUAL_NAME.search(path)]
-        openings = ((path, next(records_in(path, [b'"session_meta"']), None)) for path in renamed)
-        return next((path for path, first in openings if text_at(first, "payload", "id") == session), None)
+        return next((path for path in renamed if text_at(_meta_of(path), "id") == session), None)
 
 
 class CodexSettings(AgentSettings):
@@ -144,6 +163,10 @@ class CodexSettings(AgentSettings):
     providers = ("openai",)
     environment = ("CODEX_HOME",)
     vendors = frozenset({"openai", "openrouter"})
+
+
+def _meta_of(path: str) -> object:
+    return next(records_in(path, [b'"session_meta"']), {}).get("payload")
 
 
 def _step_in(record: Record) -> Step | None:

@@ -29,6 +29,8 @@ class Call(NamedTuple):
     logged: int = 0  # The agent's own figure, for a model whose price is unknown.
     notices: tuple[Notice, ...] = ()
     span: float = 0  # Seconds before `time` over which it is spread, if its moment is not known.
+    session: str | None = None  # For a sub-agent, that of the session at the root.
+    opened: float | None = None  # When that session began. A sub-agent's log need not say.
 
     @property
     def tokens(self) -> int:

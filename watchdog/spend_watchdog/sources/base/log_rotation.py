@@ -27,7 +27,7 @@ _MOST_FORMER = 200
 _COPY_WAIT = 2  # Seconds, for the original of what may be a copy to be truncated.
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".lz4")
 _BYTES_PER_READING = 8 * 1024 * 1024
-_LINES_PER_READING = 5000
+_LINES_PER_READING = 1000
 
 _Files = dict[str, tuple[str, os.stat_result]]  # By the memo's key: the path, and its status.
 

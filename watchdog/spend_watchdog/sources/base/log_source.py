@@ -3,7 +3,8 @@
 import os
 import re
 from dataclasses import astuple
-from pathlib import Path
+from datetime import datetime, tzinfo
+from pathlib import Path, PurePath
 from typing import ClassVar, Literal
 
 from spend_watchdog.clients.prices import Pricer
@@ -21,7 +22,8 @@ from spend_watchdog.sources.base.log_reader import MOST_TOKENS, BadLines, Bookma
 
 _LOG = "log "  # With an inode after it, the memo's key for how far that log has been read.
 _BYTES_PER_READING = 32 * 1024 * 1024
-_CALLS_PER_READING = 2000
+_CALLS_PER_READING = 1000
+_LATEST_DATE = 10**11  # The year 5138. Later ones can overflow a datetime.
 _TOKEN_COUNT = re.compile(rb'"(input|output|prompt|completion)_?tokens": *[1-9]', re.IGNORECASE)
 
 
@@ -40,7 +42,7 @@ class LogSettings(SourceSettings):
 
 class AgentSettings(LogSettings):
     format: ClassVar[type[LogFormat]]
-    labels = ("project", "model")
+    labels = ("project", "model", "session")
 
     path: Many[FilePath] = ()
 
@@ -56,7 +58,7 @@ class AgentSettings(LogSettings):
         return list(self.path) or self.format.homes(Path.home())
 
     def build(self, config: Config) -> Source:
-        return LogSource(self, Pricer(config))
+        return LogSource(self, config)
 
     def overlap(self, other: SourceSettings) -> Literal["sure", "maybe"] | None:
         if isinstance(other, AgentSettings) and other.type == self.type:
@@ -65,8 +67,8 @@ class AgentSettings(LogSettings):
 
 
 class LogSource(Source):
-    def __init__(self, settings: AgentSettings, pricer: Pricer) -> None:
-        self._format, self._pricer = settings.format, pricer
+    def __init__(self, settings: AgentSettings, config: Config) -> None:
+        self._format, self._pricer, self._zone = settings.format, Pricer(config), config.zone
         self._homes = [str(home) for home in settings.homes()]
         self._needs_every_home = bool(settings.path)
         roots = [os.path.join(home, folder) for home in self._homes for folder in self._format.folders]
@@ -93,6 +95,7 @@ class LogSource(Source):
                 self._unread.discard(path)
             except OSError as error:
                 unreadable[path] = error
+        reading.names = {session: _name(call, self._zone) for session, call in batch.openers.items()}
         reading.notices = list({notice.key: notice for notice in reading.notices}.values())
         if unreadable:
             # An earlier log hides only a part of the past. The latest, or a folder, can hide a runaway.
@@ -150,6 +153,7 @@ class _Batch:
         self._format, self._pricer, self._poll, self._reading = format, pricer, poll, reading
         self._bytes = 0
         self.bad_lines = BadLines(poll)
+        self.openers: dict[str, Call] = {}  # For each session, a call that says when it began.
 
     def is_full(self, bytes_more: int = 0, calls_more: int = 0) -> bool:
         calls = len(self._reading.charges) + calls_more
@@ -207,8 +211,17 @@ class _Batch:
     def _charge(self, call: Call, end: float) -> Charge:
         cost = self._pricer.cost(call.usage, end, stated=call.stated, logged=call.logged)
         self._reading.notices += (*cost.guesses, *call.notices)
-        id, tags = digest(call.id.encode(errors="replace")), labels(project=call.project, model=call.usage[0].model)
+        if call.session and call.opened:
+            self.openers[call.session] = call
+        id = digest(call.id.encode(errors="replace"))
+        tags = labels(project=call.project, model=call.usage[0].model, session=call.session)
         return Charge(id, max(0, end - call.span), end, cost.usd, call.tokens, 1, tags, bool(cost.guesses), cost.usage)
+
+
+def _name(call: Call, zone: tzinfo) -> str:
+    """What people know a session by, such as `app, 2026-03-10 09:30`."""
+    began = datetime.fromtimestamp(min(call.opened or 0, _LATEST_DATE), zone)
+    return f"{safe(PurePath(call.project or '').name or 'session', 40)}, {began:%Y-%m-%d %H:%M}"
 
 
 def _is_unread(stamp: Stamp, poll: Poll) -> bool:
