@@ -17,13 +17,13 @@ config_option = click.option(
     "path",
     type=click.Path(path_type=Path, readable=False),
     metavar="FILE",
-    help="Default: $SPEND_WATCHDOG_CONFIG, else spend-watchdog/config.yaml in ~/.config (in /etc for root).",
+    help="Default: $SPEND_WATCHDOG_CONFIG, else spend-watchdog/config.yaml in ~/.config (not for root), else in /etc.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
 def load_config(given: Path | None, *, secrets: bool, alerts: bool = True) -> Config:
-    path = locations.find_config(given)
+    path = locations.existing_config(given)
     if given is None and not os.path.lexists(path):
         if os.geteuid() and locations.SYSTEM_CONFIG.parent.is_dir():
             raise ConfigError(f"{path}: there is no config here. For the system service, use sudo")

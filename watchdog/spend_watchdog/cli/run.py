@@ -8,8 +8,9 @@ from spend_watchdog.daemon.service import Service
 
 
 @click.command("run")
+@click.option("--watch-config", is_flag=True, help="Reload the config whenever its file changes.")
 @config_option
-def command(path: Path | None) -> None:
+def command(watch_config: bool, path: Path | None) -> None:
     """Keep watch, in the foreground, logging to stderr.
 
     One daemon runs for each state_dir. SIGTERM or Ctrl-C ends it; open incidents are kept. SIGHUP reloads
@@ -21,4 +22,4 @@ def command(path: Path | None) -> None:
     """
     config = load_config(path, secrets=True)
     log_to_stderr()
-    Service(config).run()
+    Service(config, watch_config=watch_config).run()

@@ -1,6 +1,7 @@
 """From a file to a `Config`, or to every mistake in it at once."""
 
 import re
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, tzinfo
@@ -16,7 +17,7 @@ from spend_watchdog.config.document import Document
 from spend_watchdog.config.registry import KINDS, settings_class
 from spend_watchdog.config.rules import RuleSettings, dangling_names, fit_mistakes, rule_cautions, shape_mistakes
 from spend_watchdog.config.settings import Config, ModelPrice, Part, Settings
-from spend_watchdog.config.values import FilePath, PriceListUrl, SecretUrl, Unset, Zone, choice, suggestion, typed
+from spend_watchdog.config.values import FilePath, PriceListUrl, SecretUrl, Text, Unset, Zone, choice, suggestion, typed
 from spend_watchdog.core.rules import Rule
 
 Section = dict[str, Any]
@@ -40,6 +41,7 @@ class FileSettings(Settings):
     targets: Section = Field(default_factory=dict)
     alerts: Section = Field(default_factory=dict)
     mode: Annotated[Literal["enforce", "dry-run"], choice("enforce", "dry-run", dryrun="dry-run")] = "enforce"
+    hostname: Text | None = None
     state_dir: FilePath | None = None
     timezone: Zone | None = None
     prices: dict[str, ModelPrice] = Field(default_factory=dict)
@@ -52,6 +54,7 @@ class _AlertsAndPrices(Settings):
     alerts: Section = Field(default_factory=dict)
     prices: dict[str, ModelPrice] = Field(default_factory=dict)
     update_prices: PriceListUrl = None
+    hostname: Text | None = None
     state_dir: FilePath | None = None
 
 
@@ -60,7 +63,7 @@ def load(path: Path, *, secrets: bool = True, alerts: bool = True) -> Config:
 
     With `alerts` False, channels are not examined. That can be slow, and is no concern of a command that sends nothing.
     """
-    modified = _modified(path)
+    modified = modified_at(path)
     document = Document(path, lambda text: variables.fill(text, path.absolute().parent, secrets))
     data = _top_level(document)
     if isinstance(data.get("state_dir"), Unset):
@@ -79,6 +82,7 @@ def load(path: Path, *, secrets: bool = True, alerts: bool = True) -> Config:
         price_list=state_dir / _PRICE_LIST if top and top.update_prices else None,
         zone=(top and top.timezone) or _host_zone(document),
         dry_run=bool(top and top.mode == "dry-run"),
+        hostname=top.hostname if top else None,
         heartbeat=top.heartbeat if top else None,
         metrics=top.metrics if top else None,
         broken=frozenset((key, name) for key in KINDS for name in sections[key] if name not in parts[key]),
@@ -121,10 +125,10 @@ def load_for_exec(path: Path) -> Config:
     document.finish()
     assert top
     saved = (top.state_dir or locations.usual_state_dir(path)) / _PRICE_LIST if top.update_prices else None
-    return Config(path, Path(), {}, {}, alerts=alerts, prices=top.prices, price_list=saved)
+    return Config(path, Path(), {}, {}, alerts=alerts, prices=top.prices, price_list=saved, hostname=top.hostname)
 
 
-def _modified(path: Path) -> float | None:
+def modified_at(path: Path) -> float | None:
     with suppress(OSError):  # Reading it will say why.
         return path.stat().st_mtime
     return None
@@ -191,6 +195,7 @@ def _rules(document: Document, sections: dict[str, Section], config: Config) -> 
 
 
 def _host_zone(document: Document) -> tzinfo:
+    warnings.filterwarnings("ignore", module="tzlocal")  # A host with no zone, such as a container, is on UTC.
     try:
         return tzlocal.get_localzone()
     except (LookupError, ValueError):

@@ -19,6 +19,14 @@ def find_config(given: Path | None) -> Path:
     return (given or Path(os.environ.get("SPEND_WATCHDOG_CONFIG") or usual_config())).expanduser()
 
 
+def existing_config(given: Path | None) -> Path:
+    """As `find_config`, but a user who has no config gets the one in /etc, if that can be read."""
+    path = find_config(given)
+    if given or os.environ.get("SPEND_WATCHDOG_CONFIG") or os.path.lexists(path):
+        return path
+    return SYSTEM_CONFIG if os.access(SYSTEM_CONFIG, os.R_OK) else path
+
+
 def usual_state_dir(config: Path) -> Path:
     if Path(os.path.abspath(config)).is_relative_to("/etc"):
         return SYSTEM_STATE

@@ -45,6 +45,7 @@ class RuleSettings(Settings):
     alert: Words[Text] | None = None
     when_blind: Annotated[Literal["alert", "stop"], choice("alert", "stop")] = "alert"
     auto_resume: Flag = False
+    resume_after: Interval | None = None
 
     def compile(self, name: str, config: Config) -> Rule:
         measure = next(measure for measure in MEASURES if getattr(self, measure))
@@ -64,6 +65,7 @@ class RuleSettings(Settings):
             alert=tuple(dict.fromkeys(config.alerts if self.alert is None else self.alert)),
             stop_when_blind=self.when_blind == "stop",
             auto_resume=self.auto_resume,
+            resume_after=self.resume_after,
         )
 
 
@@ -101,6 +103,8 @@ def fit_mistakes(rule: Rule, config: Config) -> Iterator[tuple[Place, str]]:
     """Where the rule asks what its sources cannot answer."""
     if rule.auto_resume and not rule.per:
         yield ("auto_resume",), "needs per: it lifts the stop when the next day, week or month begins"
+    if rule.resume_after and not rule.within:
+        yield ("resume_after",), "needs within. With per, auto_resume lifts the stop when the next period begins"
     if rule.stop_when_blind and not rule.stop:
         yield ("when_blind",), "is stop, but the rule has no stop targets"
     for name, source in _sources(rule, config):
@@ -128,8 +132,18 @@ def rule_cautions(rule: Rule, config: Config) -> Iterator[str]:
             )
         if rule.within and source.every > rule.within + rule.lag:
             yield f"rule {rule.name} can miss a burst between two polls of {name}: poll more often or raise lag"
+    if rule.resume_after and not any(_stops_for_good(other, config) for other in config.rules.values()):
+        yield (
+            f"rule {rule.name} gets a fresh limit at each resume_after, and no other rule stops for good. "
+            "Add one without resume_after, such as a limit per day"
+        )
     if not rule.stop and not rule.alert:
         yield f"rule {rule.name} stops nothing and alerts nobody"
+
+
+def _stops_for_good(rule: Rule, config: Config) -> bool:
+    refuses_calls = any(source.admits_calls for _, source in _sources(rule, config))
+    return not rule.resume_after and (bool(rule.stop) or refuses_calls)
 
 
 def _sources(rule: Rule, config: Config) -> list[tuple[str, SourceSettings]]:

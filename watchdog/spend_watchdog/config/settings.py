@@ -1,5 +1,6 @@
 """What the settings of every source, target and alert share, and the loaded config."""
 
+import socket
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Channel, Source, Target
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.state import Hold
+from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE, Measure
 
 MinLevel = Annotated[Level, choice(*LEVELS, warn="warning")]
@@ -172,11 +174,17 @@ class Config:
     price_list: Path | None = None  # Where the last good one of them is kept.
     zone: tzinfo = UTC
     dry_run: bool = False
+    hostname: str | None = None
     heartbeat: Secret | None = None
     metrics: tuple[str, int] | None = None
     cautions: tuple[str, ...] = ()
     modified: float | None = field(default=None, compare=False)  # The file's time, just before it was read.
     broken: frozenset[tuple[str, str]] = frozenset()  # While loading: the section and name of bad entries.
+
+    @property
+    def host(self) -> str:
+        """What alerts call this watchdog."""
+        return safe(self.hostname or socket.gethostname(), 60)
 
     def parts(self) -> Iterator[tuple[str, str, Part]]:
         """Every source, target and alert, with its section and its name."""

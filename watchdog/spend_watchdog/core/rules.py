@@ -37,6 +37,7 @@ class Rule:
     alert: tuple[str, ...] = ()
     stop_when_blind: bool = False
     auto_resume: bool = False
+    resume_after: float | None = None
 
     @cached_property
     def wanted(self) -> dict[str, frozenset[str]]:

@@ -46,6 +46,7 @@ class Incident:
     each: str | None = None  # The label whose value `group` is.
     period: float | None = None
     labels: dict[str, str] = field(default_factory=dict)  # Under `each`, the other labels of the group's latest charge.
+    repeat: int = 0  # How many trips came just before it, each of which `resume_after` lifted.
     # The rest changes while it is open. Each field's writer is named beside it.
     stops: dict[str, Stop] = field(default_factory=dict)  # Enforcer
     announced: bool = False  # Announcer
@@ -57,6 +58,11 @@ class Incident:
     @property
     def holds_something(self) -> bool:
         return bool(self.stops) and not self.dry_run
+
+    @property
+    def is_routine(self) -> bool:
+        """The owner has been told already that its rule keeps tripping, so only a failure is news."""
+        return self.repeat > 1
 
 
 @dataclass
@@ -89,13 +95,14 @@ class Delivery:
 
 @dataclass
 class RuleMemory:
-    """What one rule remembers, by group. `Resumes` writes the first and the last field, and `Judge` the others."""
+    """What one rule remembers, by group. `Resumes` writes the first and the last two, and `Judge` the others."""
 
     resumes: dict[str, Resume] = field(default_factory=dict)
     warned: dict[str, tuple[float | None, float]] = field(default_factory=dict)  # Period and percentage.
     tripped: dict[str, list[float]] = field(default_factory=dict)  # Periods.
     rehearsed: dict[str, list[float]] = field(default_factory=dict)  # Periods that tripped in a dry run.
     blind_excused: list[str] = field(default_factory=list)  # Sources that `when_blind` ignores until each reads again.
+    lifted: dict[str, tuple[float, int]] = field(default_factory=dict)  # By `resume_after`: when last, and how often.
 
 
 @dataclass

@@ -1,10 +1,11 @@
-"""The latest snapshot, for Prometheus. A scrape never touches the loop or the database."""
+"""The latest snapshot, for Prometheus, and `/healthz`. A scrape never touches the loop or the database."""
 
 import socket
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from http import HTTPStatus
 from socketserver import ThreadingTCPServer
 from threading import Event, Thread
 from typing import Any
@@ -18,6 +19,21 @@ from spend_watchdog.daemon.snapshot import Snapshot
 
 _MOST_CONNECTIONS = 16
 _RETRY_AFTER = 1
+_HUNG_AFTER = 30  # Seconds without a finished pass.
+
+
+class _Handler(MetricsHandler):
+    server: "_Server"
+
+    def do_GET(self) -> None:
+        if self.path.partition("?")[0] != "/healthz":
+            super().do_GET()
+            return
+        alive = self.server.pass_age() <= _HUNG_AFTER
+        self.send_response(HTTPStatus.OK if alive else HTTPStatus.SERVICE_UNAVAILABLE)
+        self.send_header("Content-Type", "text/plain")
+        self.end_headers()
+        self.wfile.write(b"ok\n" if alive else b"the loop has stalled\n")
 
 
 class _Server(ThreadingTCPServer):
@@ -27,10 +43,11 @@ class _Server(ThreadingTCPServer):
     request_queue_size = 128
     timeout = 0.5
 
-    def __init__(self, host: str, port: int, registry: CollectorRegistry) -> None:
+    def __init__(self, host: str, port: int, registry: CollectorRegistry, pass_age: Callable[[], float]) -> None:
+        self.pass_age = pass_age
         self.address_family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         self._connections: list[socket.socket] = []
-        super().__init__((str(address[0]), port), MetricsHandler.factory(registry))
+        super().__init__((str(address[0]), port), _Handler.factory(registry))
 
     def process_request(self, request: Any, client_address: Any) -> None:
         """The oldest makes room, so that idle clients cannot keep Prometheus out either."""
@@ -59,6 +76,10 @@ class Metrics(Collector):
     def close(self) -> None:
         self._closed.set()
 
+    def _pass_age(self) -> float:
+        assert self._latest
+        return time.monotonic() - self._latest[1]
+
     def _serve(self) -> None:
         """Off the loop, as a name may be slow to resolve. A port that is taken is no reason to stop watching."""
         registry = CollectorRegistry()
@@ -67,7 +88,7 @@ class Metrics(Collector):
         host, port = self.address
         while not self._closed.is_set():
             try:
-                with _Server(host, port, registry) as server:
+                with _Server(host, port, registry, self._pass_age) as server:
                     self.error = None
                     while not self._closed.is_set():
                         server.handle_request()
@@ -77,14 +98,14 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         assert self._latest
-        seen, at = self._latest
+        seen = self._latest[0]
         sources, rules, alerts = seen.sources.items(), seen.rules.items(), seen.alerts.items()
         # Label values are names from the config. Keys and models are the agent's to choose, without bound.
         failed = Counter(name for i in seen.incidents for name, state in i.targets.items() if state == "failed")
         values = {(name, r.measure): as_number(r.measure, r.value) for name, r in rules}
         limits = {(name, r.measure): as_number(r.measure, r.limit) for name, r in rules}
         reads = {(name,): s.last_read for name, s in sources if s.last_read}
-        yield _gauge("last_pass_age_seconds", "Time since the loop finished a pass", {(): time.monotonic() - at})
+        yield _gauge("last_pass_age_seconds", "Time since the loop finished a pass", {(): self._pass_age()})
         yield _gauge("dry_run", "1 if nothing will be stopped", {(): seen.dry_run})
         yield _gauge("faults", "Other things that status shows as failing", {(): len(seen.faults)})
         yield _gauge("incidents", "Open incidents", {(): len(seen.incidents)})

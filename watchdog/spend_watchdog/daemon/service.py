@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from spend_watchdog.config.document import ConfigError
-from spend_watchdog.config.load import load
+from spend_watchdog.config.load import load, modified_at
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.text import counted
@@ -46,12 +46,15 @@ _TICK = 0.25  # While an incident is open or an alert waits.
 _IDLE_TICK = 1
 _PUBLISH_EVERY = 0.1
 _LOAD_DEADLINE = 60
+_LOOK_EVERY = 1  # At the config file, under `--watch-config`.
 _HANDOVER_WAIT = 3  # For jobs under way. After that the next engine does them again.
 
 
 class Service:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, watch_config: bool = False) -> None:
         self._config = config
+        self._watch_config = watch_config
+        self._file_loaded = self._file_seen = config.modified  # The file's time at the last load, and the last look.
         self._metrics: Metrics | None = None
         self._ending = False
         self._reloads = 0
@@ -77,6 +80,8 @@ class Service:
                     folder.discard(state_dir / STATUS)
                 self._listeners = Listeners(self._runtime)
                 self._begin()
+                if self._watch_config:
+                    self._look_at_file()
                 with folder.announced(state_dir, lock) as (absence, self._pulse):
                     if absence:
                         announce_return(self._engine.context, absence)
@@ -146,6 +151,20 @@ class Service:
             seen.faults += filter(None, [self._metrics.error])
         self._pulse()
         control.publish(seen)
+
+    def _look_at_file(self) -> None:
+        assert self._config.path
+        look = partial(modified_at, self._config.path)
+        self._runtime.start("watch config", look, self._looked, _LOAD_DEADLINE, _LOOK_EVERY)
+
+    def _looked(self, modified: float | Failure | None) -> None:
+        """A change counts once two looks agree, so that a file that is still being written is not loaded."""
+        if isinstance(modified, float):
+            if modified == self._file_seen != self._file_loaded:
+                self._file_loaded = modified
+                self._reload()
+            self._file_seen = modified
+        self._look_at_file()
 
     def _reload(self) -> None:
         """The file is read off the loop, and the old config keeps watch until the new one is known to be good."""

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from spend_watchdog.config.settings import Config
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Channel, Finding, Target, Undelivered
-from spend_watchdog.core.text import listed, safe
+from spend_watchdog.core.text import listed
 from spend_watchdog.core.units import duration
 from spend_watchdog.daemon.runtime import LiveRuntime
 from spend_watchdog.daemon.snapshot import Snapshot
@@ -79,7 +78,7 @@ def _test_alert(config: Config) -> Alert:
     """Critical, so that it takes the path that a real trip takes, past every filter."""
     details = ("No limit was crossed, and nothing was stopped.",)
     headline = "DRILL: this is only a test"
-    return Alert("critical", safe(socket.gethostname(), 60), (headline,), details, details, dry_run=config.dry_run)
+    return Alert("critical", config.host, (headline,), details, details, dry_run=config.dry_run)
 
 
 def _deliver(channel: Channel, alert: Alert, recipient: str) -> list[Finding]:

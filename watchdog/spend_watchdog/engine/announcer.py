@@ -64,9 +64,11 @@ class Announcer:
             top = tops[first.id]
             return self._alert("critical", [incident.headline for incident in incidents], incidents, top)
 
-        self._send(new, compose)
+        if news := [incident for incident in new if not incident.is_routine]:
+            self._send(news, compose)
         for incident in new:
             incident.announced = True
+        self._context.store.touch()
 
     def _follow_up(self) -> None:
         now, incidents = self._context.runtime.monotonic(), self._context.state.incidents
@@ -76,7 +78,7 @@ class Announcer:
             incident
             for incident in incidents
             if incident.announced and now >= self._quiet_until.get(incident.id, now)
-            if any(stop.news not in (stop.told, "stopping") for stop in incident.stops.values())
+            if _has_news(incident)
         ]
         if changed:
             self._send(changed, self._update)
@@ -133,6 +135,7 @@ class Announcer:
         closing = [top] if top else []
         if not stops:
             closing.insert(0, messages.nothing_stopped(context.config, incidents))
+        closing += dict.fromkeys(messages.lifts_itself(context.config, incidents))
         details = [messages.stop_line(name, stop) for name, stop in stops]
         notes = [f"{name}: {note}" for name, stop in stops for note in stop.notes]
         brief = [messages.stop_line(name, stop, brief=True) for name, stop in stops]
@@ -161,6 +164,11 @@ class Announcer:
 
 def _stopping(incident: Incident) -> bool:
     return any(stop.state == "stopping" for stop in incident.stops.values())
+
+
+def _has_news(incident: Incident) -> bool:
+    changed = [stop for stop in incident.stops.values() if stop.news not in (stop.told, "stopping")]
+    return any(not incident.is_routine or "failed" in (stop.news, stop.told) for stop in changed)
 
 
 def _first(lines: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from spend_watchdog.core.alerts import Level
 from spend_watchdog.core.meters import ChargeMeter, Meter
 from spend_watchdog.core.rules import EVERYTHING, Rule, Verdict
 from spend_watchdog.core.state import Cause, Incident, Stop
-from spend_watchdog.core.units import MINUTE, quantity
+from spend_watchdog.core.units import MINUTE, duration, quantity
 from spend_watchdog.engine import messages
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.polling import Poller
@@ -48,6 +48,7 @@ class Judge:
         for meter in self._context.totals.meters.values():
             rule, cleared, warnings = meter.rule, list[str](), list[str]()
             for group in self._groups_due(meter):
+                cleared += self._lift_if_due(rule, group, now)
                 verdicts = meter.verdicts_of(group, now)
                 if (incident := self._incidents.find(rule.name, group)) and incident.announced:
                     cleared += self._close_if_over(meter, incident, verdicts, now)
@@ -95,6 +96,7 @@ class Judge:
             each=rule.each if group else None,
             period=period,
             labels={label: value for label, value in labels if label != rule.each},
+            repeat=self._context.resumes.lifts_in_a_row(rule, group) if cause == "limit" else 0,
             stops={name: Stop() for name in rule.stop},
         )
         self._incidents.open(incident)
@@ -160,6 +162,16 @@ class Judge:
         elif rule.stop_when_blind and (failing := [name for name in blind if self._pollers[name].failing]):
             self.open(rule, EVERYTHING, "blind", f"{rule.name} tripped: {', '.join(failing)} cannot be read")
         return []
+
+    def _lift_if_due(self, rule: Rule, group: str, now: float) -> list[str]:
+        """`resume_after`. Gives a line if it lifted a stop that the owner should hear of."""
+        incident = self._incidents.find(rule.name, group)
+        if not (rule.resume_after and incident and incident.announced) or now < incident.opened + rule.resume_after:
+            return []
+        self._context.resumes.lift(incident)
+        lines = self._close(rule, incident, f"{duration(rule.resume_after)} have passed, and it has a fresh limit")
+        self._context.totals.forgive([incident], now)
+        return [] if incident.repeat else lines
 
     def _close_if_over(self, meter: Meter, incident: Incident, verdicts: list[Verdict], now: float) -> list[str]:
         rule = meter.rule

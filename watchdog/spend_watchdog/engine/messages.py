@@ -1,8 +1,10 @@
 """The words of alerts about rules and incidents, for someone half asleep."""
 
+import os
 import shlex
+import socket
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from spend_watchdog.config import locations
 from spend_watchdog.config.settings import Config
@@ -81,8 +83,19 @@ def nothing_stopped(config: Config, incidents: Sequence[Incident]) -> str:
     return "Nothing was stopped: the rule only alerts."
 
 
+def lifts_itself(config: Config, incidents: Sequence[Incident]) -> Iterator[str]:
+    for incident in incidents:
+        if incident.cause == "limit" and (rule := config.rules.get(incident.rule)) and rule.resume_after:
+            yield f"{rule.name} resumes by itself {duration(rule.resume_after)} after the trip."
+            if incident.repeat:
+                yield f"{rule.name} keeps tripping. While that goes on, only a stop that fails is announced."
+
+
 def command(config: Config, *words: str) -> str:
     """A command line that works as typed, in another shell and another folder."""
+    if prefix := os.environ.get("SPEND_WATCHDOG_COMMAND_PREFIX", "").strip():  # It leads into our own environment.
+        named = [] if config.path in (None, locations.find_config(None)) else ["-c", str(config.path)]
+        return f"{prefix.replace('{hostname}', socket.gethostname())} {shlex.join(['spend-watchdog', *words, *named])}"
     system = config.path == locations.SYSTEM_CONFIG or config.state_dir == locations.SYSTEM_STATE
     usual = config.path in (None, locations.SYSTEM_CONFIG if system else locations.usual_config())
     line = ["spend-watchdog", *words, *([] if usual else ["-c", str(config.path)])]

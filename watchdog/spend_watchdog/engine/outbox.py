@@ -1,7 +1,6 @@
 """Alerts arrive at least once: a delivery is stored first, and leaves the outbox only after it was accepted."""
 
 import logging
-import socket
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,7 +12,6 @@ from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Undelivered
 from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.core.state import Delivery
-from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration, iso
 from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.store.store import Store
@@ -40,7 +38,7 @@ class Outbox:
         self._state = store.state
         self._touch = store.touch
         self._runtime = runtime
-        self.host = safe(socket.gethostname(), 60)
+        self.host = config.host
         self.channels = {name: listeners.build(name, settings, config) for name, settings in config.alerts.items()}
         self._busy: set[Route] = set()
         self._checking: set[int] = set()

@@ -2,10 +2,14 @@
 
 from dataclasses import replace
 
-from spend_watchdog.core.rules import Resume
+from spend_watchdog.core.rules import Resume, Rule
 from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.core.state import Incident
+from spend_watchdog.core.units import HOUR
 from spend_watchdog.store.store import Store
+
+# A trip that follows a lift by `resume_after` within this time, plus the rule's window, is a repeat.
+_REPEAT_WITHIN = HOUR
 
 
 class Resumes:
@@ -17,8 +21,19 @@ class Resumes:
         """What the incident's group has spent so far no longer counts towards its rule."""
         head = self._store.ledger.head
         resume = Resume(self._runtime.now(), head.serial, allow, incident.each, head.newest)
-        self._store.state.memory_of(incident.rule).resumes[incident.group] = resume
+        memory = self._store.state.memory_of(incident.rule)
+        memory.resumes[incident.group] = resume
+        memory.lifted.pop(incident.group, None)
         self._store.touch()
+
+    def lift(self, incident: Incident) -> None:
+        """Draw the line for `resume_after`, and remember that nobody asked for it."""
+        self.draw_line(incident, None)
+        self._store.state.memory_of(incident.rule).lifted[incident.group] = self._runtime.now(), incident.repeat + 1
+
+    def lifts_in_a_row(self, rule: Rule, group: str) -> int:
+        at, count = self._store.state.memory_of(rule.name).lifted.get(group, (0, 0))
+        return count if rule.resume_after and self._runtime.now() - at < _REPEAT_WITHIN + (rule.within or 0) else 0
 
     def excuse(self, rule: str, sources: list[str]) -> None:
         """The rule does not stop for the blindness of these sources, until each has been read again."""
@@ -47,4 +62,5 @@ class Resumes:
         for memory in self._store.state.marks.values():
             for group in [group for group, resume in memory.resumes.items() if resume.at < time]:
                 del memory.resumes[group]
+                memory.lifted.pop(group, None)
                 self._store.touch()
