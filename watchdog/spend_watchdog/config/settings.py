@@ -106,6 +106,10 @@ class SourceSettings(Part):
     def is_same(self, other: "SourceSettings") -> bool:
         return self.origin() == other.origin() or self.overlap(other) == "sure"
 
+    def price_source(self) -> str | None:
+        """The source at whose dollars for a token the engine prices this one's tokens, if any."""
+        return None
+
     def sees(self, provider: Provider) -> bool:
         return provider in self.providers
 

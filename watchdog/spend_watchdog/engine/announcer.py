@@ -8,6 +8,7 @@ from spend_watchdog.core.state import Incident
 from spend_watchdog.core.units import MINUTE, quantity
 from spend_watchdog.engine import messages
 from spend_watchdog.engine.context import Context
+from spend_watchdog.engine.traffic import senders
 
 # With the loop's own tick, the alert leaves within 2 s of the trip.
 _WAIT_FOR_STOPS = 1.5
@@ -109,6 +110,7 @@ class Announcer:
         context.incidents.note(incident.id, "leak", headline)
         details = [
             "The stop has not ended the spend: its targets miss something.",
+            *senders(context),
             *filter(None, [self._top(incident)]),
         ]
         alert = Alert("critical", context.outbox.host, (headline,), tuple(details), tuple(details), (), (incident.id,))
@@ -133,6 +135,8 @@ class Announcer:
         stops = [pair for incident in incidents for pair in incident.stops.items()]
         stops.sort(key=lambda pair: pair[1].state != "failed")
         closing = [top] if top else []
+        if any(stop.state in ("stopped", "dry-run") and not stop.summary for _, stop in stops):
+            closing = [*senders(context), *closing]
         if not stops:
             closing.insert(0, messages.nothing_stopped(context.config, incidents))
         closing += dict.fromkeys(messages.lifts_itself(context.config, incidents))

@@ -13,6 +13,7 @@ from spend_watchdog.core.state import SourceHealth
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration
 from spend_watchdog.engine.context import Context
+from spend_watchdog.engine.traffic import BorrowedPrice, read_since
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class Poller:
         self.settings = settings
         self.source = context.listeners.build(name, settings, context.config)
         self._context = context
+        self._price = BorrowedPrice(name, context)
         self._failures = 0
         self._began = self._aged = context.runtime.monotonic()
         self._waiting_since: float | None = None  # When the poll that is under way began, or the next one will.
@@ -122,7 +124,7 @@ class Poller:
         context, runtime = self._context, self._context.runtime
         ledger = context.store.ledger
         memo = dict(ledger.memo(self.name))
-        since = context.totals.needed_since(self.name, runtime.now() + max(0, delay))
+        since = read_since(context, self.name, runtime.now() + max(0, delay))
         self._waiting_since = runtime.monotonic() + max(0, delay)
         if not continued:
             self._began = self._waiting_since
@@ -142,10 +144,12 @@ class Poller:
                 self._poll(0)  # The database was replaced, and this reading builds on what was lost with it.
             elif isinstance(result, Failure):
                 self._failed(result)
+            elif unpriced := self._price.apply(result[0]):
+                self._salvage(*result, unpriced)
             elif result[0].sound:
                 self._succeeded(*result)
             else:
-                self._salvage(*result)
+                self._salvage(*result, Failure(result[0].error or "its data cannot be read"))
 
         runtime.start(f"source {self.name}", read, done, self.source.deadline, delay)
 
@@ -164,12 +168,12 @@ class Poller:
             else:
                 self._again(self._began + self.settings.every - self._context.runtime.monotonic())
 
-    def _salvage(self, reading: Reading, asked: float) -> None:
+    def _salvage(self, reading: Reading, asked: float, failure: Failure) -> None:
         try:
             self._file(reading, asked)
             self.announce(reading.notices)
         finally:
-            self._failed(Failure(reading.error or "its data cannot be read"), more=reading.more)
+            self._failed(failure, more=reading.more)
 
     def _failed(self, failure: Failure, *, more: bool = False) -> None:
         health, settings = self.health, self.settings
