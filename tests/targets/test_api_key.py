@@ -313,7 +313,8 @@ def test_an_offender_that_no_project_lists_is_a_failed_stop(api, world):
 def test_with_no_list_of_projects_those_that_spend_are_still_reached(api, world, keys, state):
     def answer(request):
         if request.query.get("bucket_width") == ["1d"]:
-            return Response({"data": [{"results": [{"project_id": "first"}]}]})
+            day = {"start_time": 0, "end_time": 86400, "results": [{"project_id": "first"}]}
+            return Response({"data": [day], "has_more": False})
         return faults.error(403) if request.path.endswith("/projects") else None
 
     api.server.fault = answer
