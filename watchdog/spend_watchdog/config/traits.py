@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-Provider = Literal["openai", "anthropic", "openrouter", "litellm", "bedrock", "ec2"]
+Provider = Literal["openai", "anthropic", "google", "openrouter", "litellm", "bedrock", "ec2"]
 PROVIDERS: tuple[Provider, ...] = get_args(Provider)
 MODEL_PROVIDERS: tuple[Provider, ...] = tuple(provider for provider in PROVIDERS if provider != "ec2")
 Activity = Literal["calls", "instances", "launches"]
