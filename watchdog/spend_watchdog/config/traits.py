@@ -30,6 +30,7 @@ class Needs(NamedTuple):
     capabilities: Mapping[str, str] = {}  # Each with its reason, which goes in the unit as a comment.
     groups: Sequence[str] = ()  # Unix groups to join.
     units: Sequence[str] = ()  # systemd units that it stops.
+    address_families: Sequence[str] = ()  # Kinds of socket that it opens, besides Unix and internet ones.
     aws: bool = False  # It reads AWS profiles and keys.
     paths: Sequence[str] = ()  # Settings that must be absolute paths, since the service has a home of its own.
     commands: Sequence[str] = ()  # Words of the commands that it runs. Only root should be able to change such files.
@@ -62,6 +63,7 @@ class Suggestion(NamedTuple):
     # The rest is for sources. Those of one group never see the same call, so one rule may add them up.
     group: str = "api"
     programs: Sequence[str] = ()  # The group's rules pause these.
+    beside: str = ""  # Another group. The rules of this one stop what the rules of that one do.
     limits: Mapping[str, str] = USUAL_LIMITS  # The group's rules, by name.
 
 

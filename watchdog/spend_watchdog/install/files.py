@@ -44,6 +44,8 @@ def system_unit(config: Config, state_dir: Path, credentials: Iterable[str]) -> 
     if any(need.aws for need in needs):
         lines += [f"Environment={name}={path}" for name, path in AWS_FILES.items()]
     lines += [f"SupplementaryGroups={group}" for group in sorted({group for need in needs for group in need.groups})]
+    families = sorted({family for need in needs for family in need.address_families})
+    lines += [f"RestrictAddressFamilies={family}" for family in families]  # Each adds to the unit's own list.
     for capability, why in dict(pair for need in needs for pair in need.capabilities.items()).items():
         lines += [f"# {why}", f"AmbientCapabilities={capability}", f"CapabilityBoundingSet={capability}"]
     return _unit(SYSTEM_CONFIG, state_dir, lines, user=False)

@@ -73,10 +73,10 @@ class FirstConfig:
         for number, (group, sources) in enumerate(self._groups.items()):
             if number == 1:
                 yield "  # These have rules of their own, since one rule must never see a call twice."
-            if group not in self._stops:
-                yield "  # The next three only alert, until you give them a target: stop: [NAME]"
+            if not (targets := self._stops.get(sources[0].beside or group)):
+                yield "  # The next rules only alert, until you give them a target: stop: [NAME]"
             names = ", ".join(source.name for source in sources)
-            stop = f", stop: [{', '.join(self._stops[group])}]" if group in self._stops else ""
+            stop = f", stop: [{', '.join(targets)}]" if targets else ""
             for rule, limit in sources[0].limits.items():
                 title = f"{group}-{rule}" if number else rule
                 yield f"  {title}: {{sources: [{names}], {limit}{stop}}}"

@@ -209,6 +209,9 @@ class _Run:
         moments = [flow.start for flow in self.spending.flows if flow.start > self.now]
         if context.state.incidents or self.spending.blocks:
             moments.append((self.now // DAY + 1) * DAY)
+        for incident in context.state.incidents:
+            if (after := self.case.rules[incident.rule].resume_after) and incident.holds_something:
+                moments.append(max(self.now + 1, incident.opened - START + after))
         held = {incident.rule for incident in context.state.incidents if incident.holds_something}
         for name, rule in self.case.rules.items():
             feed = self._feeds[rule.sources[0]]
