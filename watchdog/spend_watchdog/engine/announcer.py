@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from spend_watchdog.core.alerts import Alert, Level
+from spend_watchdog.core.charges import Labels
 from spend_watchdog.core.state import Incident
 from spend_watchdog.core.units import MINUTE, quantity
 from spend_watchdog.engine import messages
 from spend_watchdog.engine.context import Context
-from spend_watchdog.engine.traffic import senders
 
 # With the loop's own tick, the alert leaves within 2 s of the trip.
 _WAIT_FOR_STOPS = 1.5
@@ -110,8 +110,7 @@ class Announcer:
         context.incidents.note(incident.id, "leak", headline)
         details = [
             "The stop has not ended the spend: its targets miss something.",
-            *senders(context),
-            *filter(None, [self._top(incident)]),
+            *filter(None, [self._senders(), self._top(incident)]),
         ]
         alert = Alert("critical", context.outbox.host, (headline,), tuple(details), tuple(details), (), (incident.id,))
         context.outbox.post(alert, rule.alert)
@@ -136,7 +135,7 @@ class Announcer:
         stops.sort(key=lambda pair: pair[1].state != "failed")
         closing = [top] if top else []
         if any(stop.state in ("stopped", "dry-run") and not stop.summary for _, stop in stops):
-            closing = [*senders(context), *closing]
+            closing = [*filter(None, [self._senders()]), *closing]
         if not stops:
             closing.insert(0, messages.nothing_stopped(context.config, incidents))
         closing += dict.fromkeys(messages.lifts_itself(context.config, incidents))
@@ -164,6 +163,15 @@ class Announcer:
         if rule is None or incident.cause == "blind":
             return None
         return messages.top(rule, context.totals.shares(incident), context.names())
+
+    def _senders(self) -> str | None:
+        """Who is sending to a provider, if a source can tell."""
+        context, tokens = self._context, Counter[Labels]()
+        for name, source in context.config.sources.items():
+            if "process" in source.labels:
+                for entry in context.store.ledger.entries(name, context.runtime.now() - MINUTE):
+                    tokens[entry.charge.labels] += entry.charge.tokens
+        return messages.senders([dict(labels) for labels, _ in tokens.most_common()])
 
 
 def _stopping(incident: Incident) -> bool:

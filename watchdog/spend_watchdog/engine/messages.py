@@ -62,6 +62,15 @@ def top(rule: Rule, shares: Counter[Labels], names: Mapping[str, str]) -> str | 
     return f"Top {', '.join(parts[:2])}." if parts else None
 
 
+def senders(busiest_first: Sequence[Mapping[str, str]]) -> str | None:
+    """`Sending in the last minute: agent.py[42] of user bob to api.openai.com`."""
+    parts = []
+    for labels in busiest_first:
+        user = f" of user {labels['user']}" if "user" in labels else ""
+        parts.append(f"{labels.get('process', 'an unknown process')}{user} to {labels.get('host', 'a provider')}")
+    return f"Sending in the last minute: {listed(parts, 3)}." if parts else None
+
+
 def stop_line(target: str, stop: Stop, *, brief: bool = False) -> str:
     """What was stopped, and above all what was not."""
     done = stop.summary if brief or not stop.names else f"{stop.summary} ({listed(stop.names, 5, stop.count)})"

@@ -13,7 +13,7 @@ from spend_watchdog.core.state import SourceHealth
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration
 from spend_watchdog.engine.context import Context
-from spend_watchdog.engine.traffic import BorrowedPrice, read_since
+from spend_watchdog.engine.pricing import BorrowedPrice, read_since
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Keeps the price list fresh, and prices estimates again when a better price is known."""
+"""Keeps the price list fresh, prices estimates again when a better price is known, and lends a source's price."""
 
 import logging
 import os
@@ -14,8 +14,8 @@ from spend_watchdog.clients.prices import MODEL_NOTICE, UNKNOWN_MODEL, Pricer
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Charge
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import Source
-from spend_watchdog.core.units import HOUR, MINUTE
+from spend_watchdog.core.ports import Reading, Source
+from spend_watchdog.core.units import DAY, HOUR, MINUTE
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.engine.context import Context
 from spend_watchdog.store import folder
@@ -26,6 +26,8 @@ _BATCH = 1000
 _UPDATE_EVERY = 6 * HOUR
 _RETRY_AFTER = 15 * MINUTE
 _UPDATE_DEADLINE = 2 * MINUTE
+_DAYS_SEARCHED = 7  # For a source's last day with spend.
+_PRICE_LASTS = MINUTE
 
 
 def reprice(context: Context, *, counted: bool = False) -> Iterator[None]:
@@ -82,6 +84,49 @@ def _without_usage(charge: Charge, pricer: Pricer) -> Charge:
     counts = {"input_tokens": charge.tokens - int(output), "output_tokens": int(output)}
     cost = pricer.cost([Usage(model, counts, request_size=0)], charge.start)
     return charge if cost.guesses else charge._replace(usd=min(charge.usd, cost.usd))
+
+
+def read_since(context: Context, source: str, now: float) -> float:
+    """How far back a source must be read: for its rules, and further if another takes its price from it."""
+    since = context.totals.needed_since(source, now)
+    lends = any(other.price_source() == source for other in context.config.sources.values())
+    return min(since, now - _DAYS_SEARCHED * DAY) if lends else since
+
+
+class BorrowedPrice:
+    """`priced_like`: another source's dollars for a token, over its last day with spend."""
+
+    def __init__(self, name: str, context: Context) -> None:
+        self._context = context
+        self._lender = context.config.sources[name].price_source()
+        self._needed = any(name in rule.sources and rule.measure == "spend" for rule in context.config.rules.values())
+        self._price = 0.0  # Micro-dollars for a token.
+        self._expires = float("-inf")
+
+    def apply(self, reading: Reading) -> Failure | None:
+        """Price the reading's charges. Gives a failure if a rule needs dollars and there is no price."""
+        if self._lender is None:
+            return None
+        if (now := self._context.runtime.monotonic()) >= self._expires and (price := self._latest(self._lender)):
+            self._price, self._expires = price, now + _PRICE_LASTS
+        reading.charges = [charge._replace(usd=round(charge.tokens * self._price)) for charge in reading.charges]
+        if self._price or not self._needed:
+            return None
+        health = self._context.store.health.get(self._lender)
+        return Failure(
+            f"it has no price, since {self._lender} shows no spend in the last {_DAYS_SEARCHED} days. "
+            "Set price, or limit tokens",
+            permanent=health is not None and health.state != "starting",
+        )
+
+    def _latest(self, lender: str) -> float:
+        ledger, now = self._context.store.ledger, self._context.runtime.now()
+        for days in range(1, _DAYS_SEARCHED + 1):
+            charges = [entry.charge for entry in ledger.summary(lender, now - days * DAY, by_labels=False)]
+            usd, tokens = sum(charge.usd for charge in charges), sum(charge.tokens for charge in charges)
+            if usd > 0 and tokens > 0:
+                return usd / tokens
+        return 0
 
 
 class PriceUpdater:
