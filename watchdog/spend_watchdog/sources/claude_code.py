@@ -6,13 +6,14 @@ its message id. Some calls, such as web searches, show only in the totals that i
 
 import math
 import os
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from types import GenericAlias
+from typing import Any, BinaryIO
 
 from spend_watchdog.clients.usage import anthropic
 from spend_watchdog.clients.usage.fields import as_object, counts_in, objects
@@ -26,10 +27,11 @@ from spend_watchdog.sources.base.log_format import (
     Record,
     State,
     folder_in,
+    only,
     text_at,
     time_of,
 )
-from spend_watchdog.sources.base.log_reader import EVERY_LINE, records_in
+from spend_watchdog.sources.base.log_reader import Block, Bookmark, records_in
 from spend_watchdog.sources.base.log_source import AgentSettings
 
 _DEAREST_REPLY = 10_000  # Dollars.
@@ -40,6 +42,7 @@ _TOTAL_UNITS = {
     "outputTokens": "output_tokens",
     "webSearchRequests": "web_searches",
 }
+_TRANSCRIPTS_KEPT = 16
 
 Counts = Counter[tuple[str, str]]  # By model and unit. Here input leaves out the cache, so that no units overlap.
 
@@ -48,9 +51,33 @@ Counts = Counter[tuple[str, str]]  # By model and unit. Here input leaves out th
 class _Total:
     """A `cost-state` line. Totals run on through resumes and into forks, and keep `started` as they do."""
 
+    session: str | None
     started: float
     counts: Counts
-    until: float = math.inf  # Just before the session went on after it.
+    until: float = field(default=math.inf, compare=False)  # Just before the session went on after it.
+
+
+class _Transcript:
+    """What one log holds, for setting its calls against its totals."""
+
+    def __init__(self) -> None:
+        # By the session that a fork copied them from, or None, and then by id.
+        self.calls: defaultdict[str | None, dict[str, Call]] = defaultdict(dict)
+        self.totals: list[_Total] = []
+        self._latest = 0.0
+
+    def add(self, record: Record, calls: list[Call]) -> None:
+        """Adding a line again changes nothing."""
+        if record.get("type") == "cost-state":
+            if (total := _total_in(record)) not in self.totals:
+                self.totals.append(total)
+        elif self.totals and self.totals[-1].until == math.inf and "timestamp" in record:
+            went_on = time_of(record)
+            for total in self.totals if went_on > self._latest else ():
+                total.until = min(total.until, math.nextafter(went_on, 0))
+        for call in calls:
+            self._latest = max(self._latest, call.time)
+            call.add_to(self.calls[text_at(record, "requestSessionId")])
 
 
 class ClaudeCode(LogFormat):
@@ -61,39 +88,55 @@ class ClaudeCode(LogFormat):
     markers = (ANY_USAGE, b'"usage"', b'"model_call"', b'"cost-state"')
     # A tool's result and a progress report repeat a sub-agent's usage, but that has its own transcript.
     repeats = (b'"toolUseResult"', b'"role":"assistant"', b'"cost-state"')
+    fields = only(
+        *("type", "timestamp", "cwd", "sessionId", "requestSessionId", "isSidechain", "costUSD"),
+        *("requestId", "requestRef", "uuid", "parentUuid", "startTime", "modelUsage"),
+        message=only("id", "model", "usage", "requestId", content=GenericAlias(list, only("type")) | str),
+        attachment=only("came", sent=only("model")),
+    )
+
+    def __init__(self, logs: Mapping[str, Stamp]) -> None:
+        super().__init__(logs)
+        self._transcripts: dict[int, _Transcript] = {}  # By inode: the last few logs that were read from their start.
+        self._current: _Transcript | None = None
+        self._last_reply: tuple[object, list[Call]] = None, []
+        self._sub_agents: defaultdict[str, set[str]] = defaultdict(set)  # Their logs, by session.
+        self._unsearched: defaultdict[str, set[str]] = defaultdict(set)  # Logs that may have new totals, by folder.
+        self._totals: defaultdict[float, list[tuple[str, Counts]]] = defaultdict(list)  # With their log, by start.
 
     @staticmethod
     def homes(user_home: Path) -> list[Path]:
         usual = [user_home / ".claude", (folder_in("XDG_CONFIG_HOME") or user_home / ".config") / "claude"]
         return [moved] if (moved := folder_in("CLAUDE_CONFIG_DIR")) else usual
 
+    def note_changes(self, paths: Set[str]) -> None:
+        for path in paths:
+            self._unsearched[os.path.dirname(path)].add(path)
+            if folder := path.rpartition("/subagents/")[0]:
+                self._sub_agents[os.path.basename(folder)].add(path)
+
+    def read_on(self, file: BinaryIO, bookmark: Bookmark, state: State) -> Iterator[Block]:
+        """The calls are kept as they pass, so that the log need not be read again when its totals come."""
+        inode = os.fstat(file.fileno()).st_ino
+        known = self._transcripts.pop(inode, None)
+        self._current, self._last_reply = known if bookmark.offset else _Transcript(), (None, [])
+        if self._current:
+            self._transcripts[inode] = self._current
+        if len(self._transcripts) > _TRANSCRIPTS_KEPT:
+            del self._transcripts[next(iter(self._transcripts))]
+        return super().read_on(file, bookmark, state)
+
     def calls(self, record: Record, state: State) -> list[Call]:
-        if record.get("type") == "cost-state":
-            _total_in(record)  # Only so that a bad one is reported.
-            state["totals of"] = text_at(record, "sessionId")
-            return []
-        attachment = as_object(record.get("attachment"))
-        if model := text_at(attachment, "sent", "model"):
-            state["model"] = model  # A compaction's model is on one line, and its usage on a later one.
-        message = as_object(record.get("message") or attachment.get("came"))
-        if message.get("usage") is None or message.get("model") == "<synthetic>":
-            return []
-        if as_object(message["usage"]).get("input_tokens") is None:
-            raise ValueError("no input count")
-        report, time = anthropic.read(message, model=state.get("model")), time_of(record)
-        id = _reply_id(record, message, report.parts[0], state)
-        # The first folder of the session, since the agent moves about as it works.
-        project = state["project"] = state.get("project") or text_at(record, "cwd")
-        cost = record.get("costUSD")
-        logged = round(cost * DOLLAR) if isinstance(cost, float | int) and 0 < cost < _DEAREST_REPLY else 0
-        # An advisor is a call of its own, but a stated cost covers it. Any other part belongs to the reply.
-        parts = dict(zip(report.names, report.parts, strict=True))
-        covered = None if report.stated is None else 0
-        advisors = [name for name in parts if name.startswith("advisor")]
-        call = Call(id, time, project, (), session=_session(record, time, state), opened=state.get("opened"))
-        advice = [call._replace(id=f"{id} {name}", usage=(parts.pop(name),), stated=covered) for name in advisors]
-        own = call._replace(usage=tuple(parts.values()), stated=report.stated, logged=logged, notices=report.notices)
-        return [own, *advice]
+        message = as_object(record.get("message"))
+        reply = record.get("requestId"), message.get("id"), message.get("usage")
+        if reply == self._last_reply[0]:
+            return self._last_reply[1]  # One more block of the same reply, as most lines with usage are.
+        calls = _calls_in(record, state)
+        if calls and all(reply):
+            self._last_reply = reply, calls
+        if self._current:
+            self._current.add(record, calls)
+        return calls
 
     def closing_calls(self, path: str, state: State) -> list[Call]:
         """For each total in a log, a call for each model that used more than the session's logs show."""
@@ -126,36 +169,29 @@ class ClaudeCode(LogFormat):
     def _read_session(self, path: str, session: str) -> tuple[list[_Total], list[Call], list[Call]]:
         """Its totals, its calls with those of its sub-agents, and the calls that it copied from a parent."""
         # A new log may be missing from `logs`, and the session's folder may be under another project.
-        others = {str(log) for log in Path(path).with_name(session).rglob("*")}
-        others.update(log for log in self.logs if f"{os.sep}{session}{os.sep}" in log)
-        totals: list[_Total] = []
+        others = {str(log) for log in Path(path).with_name(session).rglob("*") if log.name.endswith(self.endings)}
+        others.update(log for log in self._sub_agents.get(session, ()) if log in self.logs)
+        main = self._current or _read_transcript(path)
         own: dict[str, Call] = {}
         copied: dict[str, Call] = {}
-        for log in (path, *sorted(other for other in others if other.endswith(self.endings))):
-            state: State = {}
-            ended, latest = len(totals), 0.0
-            for record in records_in(log, EVERY_LINE):
-                with suppress(ValueError, OverflowError):
-                    if record.get("type") == "cost-state":
-                        if log == path and record.get("sessionId") == session:
-                            totals.append(_total_in(record))
-                        continue
-                    time = time_of(record)
-                    for total in totals[ended:]:
-                        total.until = max(latest, math.nextafter(time, 0))
-                    ended, latest = len(totals), max(latest, time)
-                    for call in self.calls(record, state):
-                        call.add_to(own if record.get("requestSessionId") in (None, session) else copied)
-        return totals, list(own.values()), list(copied.values())
+        for transcript in chain([main], map(_read_transcript, sorted(others))):
+            for maker, calls in transcript.calls.items():
+                for call in calls.values():
+                    call.add_to(own if maker in (None, session) else copied)
+        return [total for total in main.totals if total.session == session], list(own.values()), list(copied.values())
 
     def _inherited(self, total: _Total, path: str) -> Counts:
         """At least what a fork began with: the largest earlier total of the same count in the logs beside it."""
+        unsearched = self._unsearched[os.path.dirname(path)]
+        for log in unsearched - {path}:
+            if log in self.logs and self.logs[log].written >= total.started:
+                unsearched.remove(log)
+                for other in _totals_in(log):
+                    self._totals[other.started].append((log, other.counts))
         most: Counts = Counter()
-        for log, stamp in self.logs.items():
-            if stamp.written >= total.started and log != path and os.path.dirname(log) == os.path.dirname(path):
-                for other in _totals_in(log, stamp):
-                    if other.started == total.started and other.counts < total.counts:
-                        most |= other.counts
+        for log, counts in self._totals.get(total.started, ()):
+            if log != path and log in self.logs and counts < total.counts:
+                most |= counts
         return most
 
 
@@ -166,13 +202,47 @@ class ClaudeCodeSettings(AgentSettings):
     vendors = frozenset({"anthropic", "aws", "openrouter"})
 
 
-def _session(record: Record, time: float, state: State) -> str | None:
-    """A sub-agent's lines have its root's id. Those that a fork copied stay with the session that made the call."""
-    session = text_at(record, "sessionId")
-    maker = text_at(record, "requestSessionId") or session
-    if maker == session and not record.get("isSidechain"):
-        state.setdefault("opened", time)
-    return maker
+def _calls_in(record: Record, state: State) -> list[Call]:
+    if record.get("type") == "cost-state":
+        state["totals of"] = _total_in(record).session
+        return []
+    if (message := record.get("message")) is None:
+        if model := text_at(record, "attachment", "sent", "model"):
+            state["model"] = model  # A compaction's model is on one line, and its usage on a later one.
+        message = as_object(record.get("attachment")).get("came")
+    if not isinstance(message, dict) or message.get("usage") is None or message.get("model") == "<synthetic>":
+        return []
+    if as_object(message["usage"]).get("input_tokens") is None:
+        raise ValueError("no input count")
+    report, time = anthropic.read(message, model=state.get("model")), time_of(record)
+    id = _reply_id(record, message, report.parts[0], state)
+    # The first folder of the session, since the agent moves about as it works.
+    project = state["project"] = state.get("project") or text_at(record, "cwd")
+    # A sub-agent's lines have its root's id. Those that a fork copied stay with the session that made the call.
+    session = text_at(record, "requestSessionId") or text_at(record, "sessionId")
+    is_root = session == record.get("sessionId") and not record.get("isSidechain")
+    opened = state.setdefault("opened", time) if is_root else None
+    cost = record.get("costUSD")
+    logged = round(cost * DOLLAR) if isinstance(cost, float | int) and 0 < cost < _DEAREST_REPLY else 0
+    # An advisor is a call of its own, but a stated cost covers it. Any other part belongs to the reply.
+    parts, advice = [], []
+    for name, part in zip(report.names, report.parts, strict=True):
+        if name.startswith("advisor"):
+            covered = None if report.stated is None else 0
+            advice.append(Call(f"{id} {name}", time, project, (part,), covered, session=session))
+        else:
+            parts.append(part)
+    own = Call(id, time, project, tuple(parts), report.stated, logged, report.notices, session=session, opened=opened)
+    return [own, *advice]
+
+
+def _read_transcript(path: str) -> _Transcript:
+    transcript = _Transcript()
+    state: State = {}
+    for record in records_in(path, [b'"timestamp"', b'"cost-state"']):
+        with suppress(ValueError, OverflowError):
+            transcript.add(record, _calls_in(record, state))
+    return transcript
 
 
 def _reply_id(record: Record, message: dict[str, Any], usage: Usage, state: State) -> str:
@@ -207,9 +277,7 @@ def _continues(record: Record, line: dict[str, Any], last: dict[str, Any]) -> bo
     return bool(line["input"] == last["input"] and (follows_at_once or calls_a_tool or same_line or has_grown))
 
 
-@lru_cache(maxsize=8192)
-def _totals_in(path: str, stamp: Stamp) -> list[_Total]:
-    """`stamp` makes the cache miss once the log has changed."""
+def _totals_in(path: str) -> list[_Total]:
     totals = []
     with suppress(OSError):
         for record in records_in(path, [b'"cost-state"']):
@@ -226,7 +294,7 @@ def _total_in(record: Record) -> _Total:
     for model, used in models.items():
         for unit, count in counts_in(used, _TOTAL_UNITS, "modelUsage", []).items():
             counts[model[:200].removesuffix("[1m]"), unit] += count
-    return _Total(started / 1000, counts)
+    return _Total(text_at(record, "sessionId"), started / 1000, counts)
 
 
 def _counts_of(calls: Iterable[Call]) -> Counts:

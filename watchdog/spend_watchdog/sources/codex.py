@@ -11,14 +11,16 @@ If the parent's log is gone, the replay is taken to be the opening burst: a mode
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+
+import msgspec
 
 from spend_watchdog.clients.usage import openai
-from spend_watchdog.clients.usage.fields import as_object, counts_in, tier
+from spend_watchdog.clients.usage.fields import as_object, tier
+from spend_watchdog.core.usage import Usage
 from spend_watchdog.sources.base.log_files import Stamp
 from spend_watchdog.sources.base.log_format import (
     ANY_USAGE,
@@ -27,6 +29,7 @@ from spend_watchdog.sources.base.log_format import (
     Record,
     State,
     folder_in,
+    only,
     text_at,
     time_of,
 )
@@ -38,13 +41,14 @@ _BURST_GAP = 1  # Seconds between the steps of a burst, at most.
 _LONGEST_BURST = 30
 _DEEPEST_SUB_AGENT = 16
 _USUAL_NAME = re.compile(r"-[0-9a-f-]{36}\.jsonl$")  # Codex ends a log's name with the id of its session.
-_UNITS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
-_FIELDS = ("input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens")
+_STEP_FIELDS = ("type", "info", "usage", "response_id", "model", "service_tier")
+_CONTEXT_FIELDS = ("id", "session_id", "forked_from_id", "source", "cwd", "thread_settings")
+_COUNTS = ("input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens")
 
-Tokens = list[int]  # By `_UNITS`, just as they are logged. Stored charge ids are made of them.
+Tokens = list[int]  # By `_COUNTS`, just as they are logged. Stored charge ids are made of them.
 
 
-class Step(NamedTuple):
+class Step(msgspec.Struct):
     """One call, logged as a `token_count` event, as a `token_usage_record` in newer versions, or as both."""
 
     key: str  # The same in a replay.
@@ -61,14 +65,19 @@ class Codex(LogFormat):
     folders = ("sessions", "archived_sessions")
     markers = (ANY_USAGE, b'"token_', b'"turn_context"', b'"session_meta"', b'"thread_settings_applied"')
     repeats = (b"token_usage",)
+    fields = only("type", "timestamp", payload=only(*_STEP_FIELDS, *_CONTEXT_FIELDS))
 
-    def __init__(self, logs: Mapping[str, Stamp], since: float) -> None:
-        super().__init__(logs, since)
+    def __init__(self, logs: Mapping[str, Stamp]) -> None:
+        super().__init__(logs)
         self._steps_of = lru_cache(maxsize=8)(self._read_steps)
 
     @staticmethod
     def homes(user_home: Path) -> list[Path]:
         return [folder_in("CODEX_HOME") or user_home / ".codex"]
+
+    def note_changes(self, paths: Set[str]) -> None:
+        if paths:
+            self._steps_of.cache_clear()
 
     def calls(self, record: Record, state: State) -> list[Call]:
         if (step := _step_in(record)) is None:
@@ -84,13 +93,15 @@ class Codex(LogFormat):
             # Siblings can reach equal totals honestly, so a step is known by its session too.
             session = state["session"] = state.get("session") or str(step.time)
             id = f"{state.get('shared with') or session} {state.get('restarts', 0)} {id}"
-        report = openai.read(step.reply if step.used else {"usage": dict(zip(_FIELDS, used, strict=True))})
+        report = openai.read(step.reply if step.used else {"usage": dict(zip(_COUNTS, used, strict=True))})
         own, *others = report.parts
         model = text_at(record, "payload", "model") or state.get("model")
-        own = own._replace(model=model, variant=own.variant or tier(state.get("tier") or "default"))
-        call = Call(id, step.time, state.get("project"), (own, *others), report.stated, notices=report.notices)
-        root = state.get("root") or state.get("session")
-        return [call._replace(session=root, opened=state.get("opened") if root == state.get("session") else None)]
+        parts = Usage(model, own.counts, None, own.variant or tier(state.get("tier") or "default")), *others
+        call = Call(id, step.time, state.get("project"), parts, report.stated, notices=report.notices)
+        call.session = state.get("root") or state.get("session")
+        if call.session == state.get("session"):
+            call.opened = state.get("opened")
+        return [call]
 
     def _root_of(self, meta: object) -> str | None:
         """The session that a sub-agent works for. A fork that the user made is a session of its own."""
@@ -154,7 +165,7 @@ class Codex(LogFormat):
     def _log_of(self, session: str) -> str | None:
         if named := [path for path in self.logs if path.endswith(f"-{session}.jsonl")]:
             return max(named, key=lambda path: self.logs[path].size)
-        renamed = [path for path in self.logs if self.logs[path].written >= self.since and not _USUAL_NAME.search(path)]
+        renamed = [path for path in self.logs if not _USUAL_NAME.search(path)]
         return next((path for path in renamed if text_at(_meta_of(path), "id") == session), None)
 
 
@@ -188,10 +199,9 @@ def _step_in(record: Record) -> Step | None:
 def _tokens(value: object) -> Tokens | None:
     if value is None:
         return None
-    if as_object(value).get("input_tokens") is None:
+    if not isinstance(value, dict) or value.get("input_tokens") is None:
         raise ValueError("no input count")
-    found = counts_in(value, openai.USAGE, "usage", [])
-    return [found.get(unit, 0) for unit in _UNITS]
+    return msgspec.convert([value.get(name) or 0 for name in _COUNTS], Tokens, strict=False)
 
 
 def _note_context(record: Record, state: State) -> None:

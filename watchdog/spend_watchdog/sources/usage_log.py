@@ -21,8 +21,8 @@ from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import MINUTE, duration, micros
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.sources.base.log_files import expand
-from spend_watchdog.sources.base.log_reader import MOST_TOKENS, BadLines, Line, LogClock, clock_of, digest
-from spend_watchdog.sources.base.log_rotation import Place, RotatedLogs
+from spend_watchdog.sources.base.log_reader import MOST_TOKENS, BadLines, LogClock, clock_of, digest
+from spend_watchdog.sources.base.log_rotation import Line, Place, RotatedLogs
 from spend_watchdog.sources.base.log_source import LogSettings
 
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
@@ -76,7 +76,8 @@ class UsageLog(Source):
         clocks: dict[str, LogClock] = {}
         bad_lines = BadLines(poll)
         matches = {pattern: _matches(pattern) for pattern in self._patterns}
-        for place, line in RotatedLogs(poll, reading).lines(path for paths in matches.values() for path in paths):
+        for line in RotatedLogs(poll, reading).lines(path for paths in matches.values() for path in paths):
+            place = line.place
             if (path := place.path) not in clocks:
                 backlog = poll.continued or not line.offset
                 clocks[path] = clock_of(path, lambda record: _time(record.get("time"))[0], poll.now, backlog=backlog)
@@ -84,7 +85,7 @@ class UsageLog(Source):
                 if line.too_long:
                     raise BadLine("longer than 16 MB")
                 if text := line.text.strip(b"\0").strip():
-                    reading.charges.append(self._charge(place, line._replace(text=text), clocks[path], poll, reading))
+                    reading.charges.append(self._charge(line._replace(text=text), clocks[path], poll, reading))
                     bad_lines.reset()
                     if line.finished:
                         place.anchor = digest(text)
@@ -98,10 +99,10 @@ class UsageLog(Source):
                 raise Failure(reading.error)
         return reading
 
-    def _charge(self, place: Place, line: Line, clock: LogClock, poll: Poll, reading: Reading) -> Charge:
+    def _charge(self, line: Line, clock: LogClock, poll: Poll, reading: Reading) -> Charge:
         def remark(key: str, what: str) -> None:
             if all(notice.key != key for notice in reading.notices):
-                reading.notices.append(Notice(key, f"{place.path}:{place.line + 1}: {what}"))
+                reading.notices.append(Notice(key, f"{line.place.path}:{line.place.line + 1}: {what}"))
 
         record = _record(line.text)
         when = _dated(record, clock, remark)
@@ -117,7 +118,9 @@ class UsageLog(Source):
         reading.notices += [guess for guess in cost.guesses if guess not in reading.notices]
         call, key = _label(record, "id"), _label(record, "key")
         identity = (
-            f"id {call}".encode(errors="replace") if call else f"{place.family} {line.offset} ".encode() + line.text
+            f"id {call}".encode(errors="replace")
+            if call
+            else f"{line.place.family} {line.offset} ".encode() + line.text
         )
         tags = labels(key=key and _key_label(key, poll, reading), project=_label(record, "project"), model=usage.model)
         return Charge(digest(identity), when, when, cost.usd, usage.tokens, 1, tags, bool(cost.guesses), cost.usage)

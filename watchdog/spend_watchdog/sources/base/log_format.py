@@ -2,15 +2,17 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, BinaryIO, ClassVar, NamedTuple
+from typing import Any, BinaryIO, ClassVar, TypedDict
+
+from msgspec import Struct, structs
 
 from spend_watchdog.core.ports import Notice
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.sources.base.log_files import Stamp
-from spend_watchdog.sources.base.log_reader import Bookmark, Line
+from spend_watchdog.sources.base.log_reader import Block, Bookmark
 
 ANY_USAGE = b'okens"'  # As in input_tokens and inputTokens.
 
@@ -18,7 +20,7 @@ Record = dict[str, Any]
 State = dict[str, Any]  # What a log's earlier records mean for its later ones. Stored as JSON, so never a prompt.
 
 
-class Call(NamedTuple):
+class Call(Struct, gc=False):
     """One response of a model."""
 
     id: str  # From what the record says and not where it stands, so that reading a log or a copy again adds nothing.
@@ -31,41 +33,44 @@ class Call(NamedTuple):
     span: float = 0  # Seconds before `time` over which it is spread, if its moment is not known.
     session: str | None = None  # For a sub-agent, that of the session at the root.
     opened: float | None = None  # When that session began. A sub-agent's log need not say.
+    tokens: int = 0  # Worked out from `usage`.
 
-    @property
-    def tokens(self) -> int:
-        return sum(part.tokens for part in self.usage)
+    def __post_init__(self) -> None:
+        self.tokens = sum([part.tokens for part in self.usage])
 
     def add_to(self, calls: dict[str, "Call"]) -> None:
         """Of the records that report one call, the first gives its time and the largest its counts."""
         if known := calls.get(self.id):
             if self.tokens > known.tokens:
-                calls[self.id] = self._replace(time=known.time)
-        elif self.notices or any(count for part in self.usage for count in part.counts.values()):
+                calls[self.id] = structs.replace(self, time=known.time)
+        elif self.tokens or self.notices or any(count for part in self.usage for count in part.counts.values()):
             calls[self.id] = self
 
 
 class LogFormat(ABC):
-    """One is made for each poll. What must last longer goes in a log's `State`."""
+    """A reading may be lost and a log read again, so only `State` may hold progress. All else is a cache."""
 
     agent: ClassVar[str]  # Its name in messages.
     program: ClassVar[str]  # Its name for a `process` target.
     home_files: ClassVar[tuple[str, ...]] = ()  # Any of them shows a folder to be its home before it has logs.
     folders: ClassVar[tuple[str, ...]]  # Those under its home that hold logs, at any depth. The main one is first.
     endings: ClassVar[tuple[str, ...]] = (".jsonl",)  # Of the names of logs.
-    markers: ClassVar[tuple[bytes, ...]] = (ANY_USAGE,)  # A line with none of these is not parsed.
+    markers: ClassVar[tuple[bytes, ...]] = (ANY_USAGE,)  # Every line that matters holds one of these.
+    fields: ClassVar[Any] = Record  # With `only`, the rest of a line is not decoded, which is faster.
     repeats: ClassVar[tuple[bytes, ...]] = ()  # A line with one of these may show tokens that are counted elsewhere.
 
-    def __init__(self, logs: Mapping[str, Stamp], since: float) -> None:
-        self.logs = logs  # All of the source's, by path.
-        self.since = since  # No rule needs spend from before this.
+    def __init__(self, logs: Mapping[str, Stamp]) -> None:
+        self.logs = logs  # All of the source's, by path, and always up to date.
 
     @staticmethod
     @abstractmethod
     def homes(user_home: Path) -> list[Path]:
         """Where it keeps its files, unless the config says."""
 
-    def read_on(self, file: BinaryIO, bookmark: Bookmark, state: State) -> Iterator[list[Line]]:
+    def note_changes(self, paths: Set[str]) -> None:  # noqa: B027
+        """Told at each poll which logs have appeared, changed or gone."""
+
+    def read_on(self, file: BinaryIO, bookmark: Bookmark, state: State) -> Iterator[Block]:
         """The new records of a log that has changed, in batches. A store gives rows, and keeps its place in `state`."""
         return bookmark.read_on(file, self.markers)
 
@@ -76,6 +81,11 @@ class LogFormat(ABC):
     def closing_calls(self, path: str, state: State) -> list[Call]:
         """Those that no single record reports. It is asked whenever a log has been read to its end."""
         return []
+
+
+def only(*names: str, **nested: Any) -> Any:
+    """A type for `LogFormat.fields`: an object of which these fields are decoded, the `nested` ones as their types."""
+    return TypedDict("Fields", dict.fromkeys(names, Any) | nested, total=False)  # type: ignore[operator]
 
 
 def folder_in(variable: str) -> Path | None:

@@ -6,24 +6,31 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
-from itertools import chain
+from io import BytesIO
+from itertools import accumulate
 from typing import Any, BinaryIO, NamedTuple
+
+import msgspec
 
 from spend_watchdog.core.ports import Notice, Poll, Reading
 from spend_watchdog.core.units import DAY, MINUTE
 
 MOST_TOKENS = 10**11  # On one line. A larger count is a fault of the writer, and would trip every rule.
-EVERY_LINE = (b"",)  # As markers.
 _LONGEST_LINE = 16 * 1024 * 1024
 _BLOCK = 256 * 1024
-_LAST_LINES = 64 * 1024
+_TAIL = 64 * 1024
 
 
-class Line(NamedTuple):
+class Block(NamedTuple):
+    """Lines that follow one another, each with its newline."""
+
     offset: int
-    text: bytes
+    lines: list[bytes]
     finished: bool = True  # False for a last line with no newline yet. It will come again.
-    too_long: bool = False  # `text` is only its start.
+    too_long: bool = False  # It is one line, of which only the start is given.
+
+    def with_offsets(self) -> Iterator[tuple[int, bytes]]:
+        return zip(accumulate(map(len, self.lines), initial=self.offset), self.lines, strict=False)
 
 
 @dataclass
@@ -39,44 +46,37 @@ class Bookmark:
     def move(self, file: BinaryIO, offset: int) -> None:
         self.offset, self.tail = offset, _tail_before(file, offset)
 
-    def read_on(self, file: BinaryIO, markers: Sequence[bytes] = EVERY_LINE) -> Iterator[list[Line]]:
-        """Block by block, the lines that hold a marker. The bookmark is past each block that it gives."""
-        while block := os.pread(file.fileno(), _BLOCK, self.offset):
-            size = block.rfind(b"\n") + 1
+    def read_on(self, file: BinaryIO, markers: Sequence[bytes] = ()) -> Iterator[Block]:
+        """The bookmark is past each block that it gives. With markers, a block that holds none is given empty."""
+        while data := os.pread(file.fileno(), _BLOCK, self.offset):
+            size, too_long = data.rfind(b"\n") + 1, False
             if self.skipping:
-                lines, self.skipping = [], not size
-                size = block.find(b"\n") + 1 or len(block)
-            elif size:
-                lines = _marked(block, size, self.offset, markers)
-            elif (size := _line_length(file, self.offset)) > _LONGEST_LINE:
-                lines = [line._replace(too_long=True) for line in _marked(block, len(block), self.offset, markers)]
-                size, self.skipping = _LONGEST_LINE, True
-            else:
-                block = os.pread(file.fileno(), size, self.offset)
-                lines = _marked(block, len(block), self.offset, markers)
-                if not block.endswith(b"\n"):
-                    yield [line._replace(finished=False) for line in lines]
-                    return
+                data, size, self.skipping = b"", data.find(b"\n") + 1 or len(data), not size
+            elif not size and (size := _line_length(file, self.offset)) > _LONGEST_LINE:
+                size, too_long, self.skipping = _LONGEST_LINE, True, True
+            elif size > len(data):
+                data = os.pread(file.fileno(), size, self.offset)
+            lines = BytesIO(data[:size]).readlines() if not markers or has_any(data, markers) else []
+            if data and not too_long and b"\n" not in data:
+                yield Block(self.offset, lines, finished=False)
+                return
+            block = Block(self.offset, lines, too_long=too_long)
             self.move(file, self.offset + size)
-            yield lines
+            yield block
+
+
+def has_any(text: bytes, markers: Sequence[bytes]) -> bool:
+    return any(map(text.__contains__, markers))
 
 
 def records_in(path: str, markers: Sequence[bytes]) -> Iterator[dict[str, Any]]:
-    """Bad lines are left out. They are reported when the log is followed."""
-    with open(path, "rb") as file:
-        for line in chain.from_iterable(Bookmark().read_on(file, markers)):
-            with suppress(ValueError):
-                yield parse(line.text)
-
-
-def _marked(block: bytes, size: int, offset: int, markers: Sequence[bytes]) -> list[Line]:
-    """Searching a block is much faster than splitting it, when few of its lines matter."""
-    ends = {}
-    for marker in markers:
-        end = 0
-        while end < size and (at := block.find(marker, end, size)) >= 0:
-            end = ends[block.rfind(b"\n", 0, at) + 1] = block.find(b"\n", at) + 1 or size
-    return [Line(offset + start, block[start:end]) for start, end in sorted(ends.items())]
+    """Those of the lines that hold a marker. Bad ones are left out: they are reported when the log is followed."""
+    with open(path, "rb", buffering=0) as file:
+        for block in Bookmark().read_on(file, markers):
+            for line in block.lines:
+                if has_any(line, markers):
+                    with suppress(ValueError):
+                        yield parse(line)
 
 
 def _line_length(file: BinaryIO, start: int) -> int:
@@ -101,7 +101,10 @@ def digest(data: bytes) -> str:
 def parse(text: bytes) -> dict[str, Any]:
     """Raises `ValueError` unless it is JSON."""
     try:
-        record = json.loads(text)
+        try:
+            record = msgspec.json.decode(text)
+        except ValueError:
+            record = json.loads(text)  # Slower, but it takes a byte order mark, NaN and half of a surrogate pair.
     except RecursionError:
         raise ValueError("nested too deeply") from None
     return record if isinstance(record, dict) else {}
@@ -127,7 +130,7 @@ def clock_of(path: str, time_of: Callable[[dict[str, Any]], float], now: float, 
     """Compare the last dated line with the file's modification time. `time_of` raises `ValueError` for no date."""
     with suppress(OSError), open(path, "rb", buffering=0) as file:
         info = os.fstat(file.fileno())
-        for text in reversed(os.pread(file.fileno(), _LAST_LINES, max(0, info.st_size - _LAST_LINES)).split(b"\n")):
+        for text in reversed(BytesIO(os.pread(file.fileno(), _TAIL, max(0, info.st_size - _TAIL))).readlines()):
             with suppress(ValueError, OverflowError):
                 time = time_of(parse(text))
                 return LogClock(now, time - min(info.st_mtime, now), time > now + MINUTE, backlog)

@@ -15,12 +15,12 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Poll, Reading
 from spend_watchdog.core.units import DAY
-from spend_watchdog.sources.base.log_reader import Bookmark, Line, digest
+from spend_watchdog.sources.base.log_reader import Bookmark, digest
 
 _FILE, _FORMER, _WAITING = "file ", "former ", "waiting"  # In the memo.
 _MOST_FORMER = 200
@@ -52,6 +52,14 @@ class Place(Bookmark):
         return replace(cls(**known), path=path, extra=dict(known["extra"]))
 
 
+class Line(NamedTuple):
+    place: Place  # Its `line` counts those before this one.
+    offset: int
+    text: bytes
+    finished: bool  # This and the next are as in a `Block`.
+    too_long: bool
+
+
 class RotatedLogs:
     """One poll's worth of following. It notes its progress in the reading's memo."""
 
@@ -62,7 +70,7 @@ class RotatedLogs:
         self._unlisted: set[str] = set()  # Known files that the config no longer names.
         self._bytes = self._lines = 0
 
-    def lines(self, paths: Iterable[str]) -> Iterator[tuple[Place, Line]]:
+    def lines(self, paths: Iterable[str]) -> Iterator[Line]:
         memo, listed = self._poll.memo, _regular_files(paths)
         files, errors = listed | self._departed(listed), []
         # Known files first, and short names before long, so that an original comes before its copy.
@@ -106,7 +114,7 @@ class RotatedLogs:
                 self._retire(known)  # An editor, too, renames the old file and writes a new one in its place.
         return found
 
-    def _follow(self, key: str, path: str) -> Iterator[tuple[Place, Line]]:
+    def _follow(self, key: str, path: str) -> Iterator[Line]:
         with open(path, "rb") as file:
             info = os.fstat(file.fileno())
             if _key(info) != key:
@@ -121,7 +129,7 @@ class RotatedLogs:
             if place := place or self._first_place(key, file, path):
                 yield from self._read(key, file, place, [info.st_size, info.st_mtime_ns])
 
-    def _rest_from_copy(self, place: Place) -> Iterator[tuple[Place, Line]]:
+    def _rest_from_copy(self, place: Place) -> Iterator[Line]:
         """Copy-and-truncate leaves the lines written since the last poll in the copy alone: the longest one."""
         for key, (path, _) in sorted(_files_beside(place.path).items(), key=lambda file: -file[1][1].st_size):
             if path != place.path and key not in self._poll.memo and _is_named_after(path, place.origin):
@@ -130,15 +138,20 @@ class RotatedLogs:
                         yield from self._read(key, file, replace(place, path=path), [])
                         return
 
-    def _read(self, key: str, file: BinaryIO, place: Place, stamp: list[int]) -> Iterator[tuple[Place, Line]]:
+    def _read(self, key: str, file: BinaryIO, place: Place, stamp: list[int]) -> Iterator[Line]:
         if not place.offset:
             place.head = _head_of(file)  # The first line may have been torn when it was last seen.
         before = place.offset - self._bytes
-        for lines in place.read_on(file):
-            for line in lines:
-                yield place, line
-                place.line += line.finished
-            self._bytes, self._lines = place.offset - before, self._lines + len(lines)
+        for block in place.read_on(file):
+            for offset, text in block.with_offsets():
+                if self._is_full():
+                    place.move(file, offset)
+                    place.skipping = False
+                    break
+                yield Line(place, offset, text, block.finished, block.too_long)
+                place.line += block.finished
+                self._lines += 1
+            self._bytes = place.offset - before
             if self._is_full():
                 stamp = []
                 break
@@ -212,8 +225,9 @@ def _is_named_after(path: str, original: str) -> bool:
 
 def _skip_to(file: BinaryIO, anchor: str, place: Place) -> bool:
     """Move `place` past the last line that was read before the file was edited or trimmed, if it is there."""
-    for number, line in enumerate((line for lines in Bookmark().read_on(file) for line in lines), 1):
-        if digest(line.text.strip()) == anchor:
-            place.start, place.line, place.anchor = line.offset + len(line.text), number, anchor
+    lines = (line for block in Bookmark().read_on(file) for line in block.with_offsets())
+    for number, (offset, text) in enumerate(lines, 1):
+        if digest(text.strip()) == anchor:
+            place.start, place.line, place.anchor = offset + len(text), number, anchor
     place.move(file, place.start)
     return bool(place.start)

@@ -7,6 +7,8 @@ from datetime import datetime, tzinfo
 from pathlib import Path, PurePath
 from typing import ClassVar, Literal
 
+import msgspec
+
 from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.traits import Machine, Needs, Suggestion
@@ -17,8 +19,17 @@ from spend_watchdog.core.ports import Finding, Notice, Poll, Reading, Source
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
 from spend_watchdog.sources.base.log_files import LogTree, Stamp
-from spend_watchdog.sources.base.log_format import Call, LogFormat, State, text_at, time_of
-from spend_watchdog.sources.base.log_reader import MOST_TOKENS, BadLines, Bookmark, Line, clock_of, digest, parse
+from spend_watchdog.sources.base.log_format import ANY_USAGE, Call, LogFormat, Record, State, text_at, time_of
+from spend_watchdog.sources.base.log_reader import (
+    MOST_TOKENS,
+    BadLines,
+    Block,
+    Bookmark,
+    clock_of,
+    digest,
+    has_any,
+    parse,
+)
 
 _LOG = "log "  # With an inode after it, the memo's key for how far that log has been read.
 _BYTES_PER_READING = 32 * 1024 * 1024
@@ -68,11 +79,12 @@ class AgentSettings(LogSettings):
 
 class LogSource(Source):
     def __init__(self, settings: AgentSettings, config: Config) -> None:
-        self._format, self._pricer, self._zone = settings.format, Pricer(config), config.zone
+        self._pricer, self._zone = Pricer(config), config.zone
         self._homes = [str(home) for home in settings.homes()]
         self._needs_every_home = bool(settings.path)
-        roots = [os.path.join(home, folder) for home in self._homes for folder in self._format.folders]
-        self._tree = LogTree(roots, self._format.endings)
+        roots = [os.path.join(home, folder) for home in self._homes for folder in settings.format.folders]
+        self._tree = LogTree(roots, settings.format.endings)
+        self._format = settings.format(self._tree.logs)
         self._unread: set[str] = set()  # A log leaves only once the memo shows that it has been read.
         self._since = float("inf")
 
@@ -83,7 +95,7 @@ class LogSource(Source):
         if len(wrong_homes) == len(self._homes):
             raise wrong_homes[0]
         unreadable = dict(self._tree.unreadable)
-        batch = _Batch(self._format(logs, poll.since), self._pricer, poll, reading)
+        batch = _Batch(self._format, self._pricer, poll, reading)
         # Originals come before the sub-agents and forks that repeat them.
         for path in sorted(self._unread, key=lambda path: (path.count(os.sep), logs[path].written, path)):
             if batch.is_full():
@@ -120,6 +132,7 @@ class LogSource(Source):
     def _find_unread(self, poll: Poll, reading: Reading) -> None:
         """Also forgets the logs that are gone."""
         changed, logs = self._tree.refresh(poll.now), self._tree.logs
+        self._format.note_changes(changed)
         afresh = poll.since < self._since or "begun" not in poll.memo  # A start, a longer rule or a new database.
         self._since = poll.since
         if afresh or not changed <= logs.keys():
@@ -151,6 +164,7 @@ class _Batch:
 
     def __init__(self, format: LogFormat, pricer: Pricer, poll: Poll, reading: Reading) -> None:
         self._format, self._pricer, self._poll, self._reading = format, pricer, poll, reading
+        self._decode = msgspec.json.Decoder(format.fields).decode
         self._bytes = 0
         self.bad_lines = BadLines(poll)
         self.openers: dict[str, Call] = {}  # For each session, a call that says when it began.
@@ -171,10 +185,8 @@ class _Batch:
             else:
                 mark, state = Bookmark(), {}
             began, seen = mark.offset, [stamp.size, stamp.written]
-            for lines in self._format.read_on(file, mark, state):
-                for line in lines:
-                    for call in self._calls_in(path, line, state):
-                        call.add_to(calls)
+            for block in self._format.read_on(file, mark, state):
+                self._read_block(path, block, state if block.finished else dict(state), calls)
                 if self.is_full(mark.offset - began, len(calls)) and began < mark.offset < stamp.size:
                     seen, reading.more = [], True
                     break
@@ -189,28 +201,38 @@ class _Batch:
         self._bytes += mark.offset - began
         return stamp
 
-    def _calls_in(self, path: str, line: Line, state: State) -> list[Call]:
+    def _read_block(self, path: str, block: Block, state: State, calls: dict[str, Call]) -> None:
+        format = self._format
+        for offset, line in block.with_offsets():
+            try:
+                record = self._record(line)
+                found = format.calls(record, state)
+                for call in found:
+                    if call.tokens > MOST_TOKENS:
+                        raise ValueError("impossibly large")
+                    call.add_to(calls)
+            except (ValueError, OverflowError):  # The error is not shown, since it may quote a prompt.
+                if block.finished and has_any(line, format.markers):
+                    text = f"{path}: the line at byte {offset:,} may report usage but cannot be read, and was skipped"
+                    self.bad_lines.add(Notice("bad lines", text))
+                continue
+            if found:
+                self.bad_lines.reset()
+            elif ANY_USAGE in line and not has_any(line, format.repeats) and _TOKEN_COUNT.search(line):
+                kind = safe(text_at(record, "type") or "unnamed", 40)
+                text = f"{path}: a line of type {kind} shows usage that is not counted, so the total may be too low"
+                self._reading.notices.append(Notice(f"usage line {kind}", text))
+
+    def _record(self, line: bytes) -> Record:
         try:
-            record = parse(line.text)
-            calls = self._format.calls(record, state if line.finished else dict(state))
-            if any(call.tokens > MOST_TOKENS for call in calls):
-                raise ValueError("impossibly large")
-        except (ValueError, OverflowError):  # The error is not shown, since it may quote a prompt.
-            if line.finished:
-                text = f"{path}: the line at byte {line.offset:,} may report usage but cannot be read, and was skipped"
-                self.bad_lines.add(Notice("bad lines", text))
-            return []
-        if calls:
-            self.bad_lines.reset()
-        elif not any(sign in line.text for sign in self._format.repeats) and _TOKEN_COUNT.search(line.text):
-            kind = safe(text_at(record, "type") or "unnamed", 40)
-            text = f"{path}: a line of type {kind} shows usage that is not counted, so the total may be too low"
-            self._reading.notices.append(Notice(f"usage line {kind}", text))
-        return calls
+            record: Record = self._decode(line)
+        except (ValueError, RecursionError):
+            record = parse(line)  # A field has another shape than usual, and the format can judge if that matters.
+        return record
 
     def _charge(self, call: Call, end: float) -> Charge:
         cost = self._pricer.cost(call.usage, end, stated=call.stated, logged=call.logged)
-        self._reading.notices += (*cost.guesses, *call.notices)
+        self._reading.notices += cost.guesses + call.notices
         if call.session and call.opened:
             self.openers[call.session] = call
         id = digest(call.id.encode(errors="replace"))
