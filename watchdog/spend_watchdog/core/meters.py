@@ -22,6 +22,7 @@ class Meter(ABC):
         self.resumes = resumes
         self.changed: dict[str, None] = {}  # The groups with spend that the judge has yet to look at, oldest first.
         self.labels: dict[str, Labels] = {}  # Of each group's latest charge.
+        self.sources: dict[str, str] = {}  # Likewise.
         self.values: dict[str, int] = {}  # The highest value of each group that has any, as of its latest verdicts.
 
     def verdicts_of(self, group: str, now: float) -> list[Verdict]:
@@ -105,7 +106,7 @@ class ChargeMeter(Meter):
         """If so, nothing more is kept for it."""
         if self._tallies.get(group):
             return False
-        for kept in (self._tallies, self._last_estimate, self.labels):
+        for kept in (self._tallies, self._last_estimate, self.labels, self.sources):
             kept.pop(group, None)
         return True
 

@@ -109,7 +109,7 @@ class Sweep:
     each: str | None = None  # A label that the target `narrows` by.
     only: str | None = None  # The one value of that label to stop.
     labels: Mapping[str, str] = field(default_factory=dict)  # The others that its spend bore, such as its project.
-    sources: Sequence[str] = ()  # The names of those that reported its spend. Empty if that is not known.
+    source: str | None = None  # The name of the one that reported its spend, if that is known.
     first: bool = True  # No earlier sweep of this incident has reported.
     succeeded: bool = False  # An earlier sweep for these incidents left nothing running.
     about: Mapping[str, str] = field(default_factory=dict)  # The incident's id, rule, each and headline.

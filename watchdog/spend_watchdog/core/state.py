@@ -46,6 +46,7 @@ class Incident:
     each: str | None = None  # The label whose value `group` is.
     period: float | None = None
     labels: dict[str, str] = field(default_factory=dict)  # Under `each`, the other labels of the group's latest charge.
+    source: str | None = None  # Under `each`, the source of that charge.
     repeat: int = 0  # How many trips came just before it, each of which `resume_after` lifted.
     # The rest changes while it is open. Each field's writer is named beside it.
     stops: dict[str, Stop] = field(default_factory=dict)  # Enforcer

@@ -125,6 +125,7 @@ class Enforcer:
             each=lane.each,
             only=lane.only,
             labels=dict(last.labels),
+            source=last.source,
             first=states == {"stopping"},
             succeeded=states == {"stopped"},
             about={"incident": str(last.id), "rule": last.rule, "each": last.group, "headline": last.headline},

@@ -96,6 +96,7 @@ class Judge:
             each=rule.each if group else None,
             period=period,
             labels={label: value for label, value in labels if label != rule.each},
+            source=self._context.totals.meters[rule.name].sources.get(group) if group else None,
             repeat=self._context.resumes.lifts_in_a_row(rule, group) if cause == "limit" else 0,
             stops={name: Stop() for name in rule.stop},
         )

@@ -113,11 +113,11 @@ class RuleTotals:
     def replace(self, source: str, old: Entry | None, new: Entry | None) -> None:
         if old:  # Its labels are as they were stored, whatever would be pooled today.
             for meter, group in self._groups(source, old.charge.labels):
-                self._add(meter, group, old, -1)
+                self._add(source, meter, group, old, -1)
         if new:
             pooled, groups = self._routes(source, new.charge.labels)
             for meter, group in groups if pooled == new.charge.labels else self._groups(source, new.charge.labels):
-                self._add(meter, group, new, 1)
+                self._add(source, meter, group, new, 1)
 
     def show_running(self, source: str) -> None:
         if health := self._store.health.get(source):
@@ -186,7 +186,7 @@ class RuleTotals:
                 if rule.where:
                     self.label_values[source].note(entry.charge.labels)
                 if (group := group_of(entry.charge.labels)) is not None:
-                    self._add(meter, group, entry, 1)
+                    self._add(source, meter, group, entry, 1)
                 yield
         meter.filled()
 
@@ -228,8 +228,10 @@ class RuleTotals:
             if (group := meter.rule.group_of(labels)) is not None
         ]
 
-    def _add(self, meter: ChargeMeter, group: str, entry: Entry, sign: int) -> None:
+    def _add(self, source: str, meter: ChargeMeter, group: str, entry: Entry, sign: int) -> None:
         meter.add(group, entry, sign)
+        if group in meter.labels:
+            meter.sources[group] = source
         leak = self._leaks.get((meter.rule.name, group)) if self._leaks else None
         if leak and (spent := _spent_after(leak.since, entry.charge, meter.rule)):
             leak.total += sign * spent
