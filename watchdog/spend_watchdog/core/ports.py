@@ -66,6 +66,8 @@ class Reading:
     error: str | None = None  # A part could not be read, although the rest was.
     sound: bool = True  # If False, it is filed but counts as a failed poll, for the reason in `error`.
     more: bool = False  # Poll again at once.
+    backlog: int = 0  # With `more`: how much is left to read, in any unit, if that is known. For a progress bar.
+    subscription: bool | None = None  # Whether a flat fee covers the latest calls. None if this reading cannot tell.
     clock_ahead: float = 0  # Seconds by which this host's clock is ahead of the one that dated the charges.
 
 

@@ -119,6 +119,7 @@ class SourceHealth:
     running_seen: float = 0
     names: dict[str, str] = field(default_factory=dict)  # A label value to its human name.
     first_read: float | None = None  # Format 1 did not store it.
+    subscription: bool = False  # A flat fee covers its calls, so its dollars are only what the API would charge.
     faults: list[str] = field(default_factory=list)  # What is wrong although it can be read.
 
 

@@ -171,7 +171,8 @@ def _rule_view(engine: Engine, meter: Meter, now: float) -> RuleView:
         state = "blind"
     elif any(rule.warning_reached(verdict.value, verdict.limit) for verdict in shown):
         state = "warning"
-    standing = messages.standing(rule, top) + messages.for_group(rule.each, top.group, context.names())
+    standing = messages.standing(rule, top, subscription=context.on_subscription(rule.sources))
+    standing += messages.for_group(rule.each, top.group, context.names())
     standing += " (partly estimated)" if meter.is_estimate(top.group, now) else ""
     unread = tuple(source for source in rule.sources if engine.pollers[source].health.last_read is None)
     return RuleView(state, rule.measure, top.value, top.limit, standing, top.group, unread)

@@ -1,7 +1,7 @@
 """What the parts of the engine share."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import KEY_IDS
@@ -36,6 +36,10 @@ class Context:
     def names(self) -> Mapping[str, str]:
         """Label values, such as key ids, to what their owner calls them."""
         return ChainMap(*(health.names for health in self.store.health.values()))
+
+    def on_subscription(self, sources: Iterable[str]) -> bool:
+        """Whether some of these sources' dollars are not what their owner pays."""
+        return any(self.store.health[name].subscription for name in sources if name in self.store.health)
 
     def key_ids(self) -> dict[str, Mapping[str, str]]:
         """By source: the key names that the config uses, each to the id that it is bound to."""

@@ -128,7 +128,8 @@ class Judge:
             recent = [period for period in trips.get(verdict.group, ()) if period >= rule.reaches_back_to(now)]
             trips[verdict.group] = sorted({*recent, verdict.period})
             context.store.touch()
-        figures = messages.standing(rule, verdict, estimated=meter.is_estimate(verdict.group, now))
+        estimated, subscription = meter.is_estimate(verdict.group, now), context.on_subscription(rule.sources)
+        figures = messages.standing(rule, verdict, estimated=estimated, subscription=subscription)
         headline = f"{rule.name} tripped{self._for(rule, verdict.group)}: {figures}{remark}"
         if verdict.late and rule.auto_resume:
             alert = context.outbox.alert("critical", headline, "Nothing was stopped: a new period has begun.")
@@ -223,7 +224,8 @@ class Judge:
         self._context.store.touch()
         if verdict.crossed or self._incidents.find(rule.name, group):
             return []
-        return [f"{rule.name} has passed {percent:g}%{self._for(rule, group)}: {messages.standing(rule, verdict)}"]
+        figures = messages.standing(rule, verdict, subscription=self._context.on_subscription(rule.sources))
+        return [f"{rule.name} has passed {percent:g}%{self._for(rule, group)}: {figures}"]
 
 
 def _has_ebbed(rule: Rule, verdict: Verdict) -> bool:

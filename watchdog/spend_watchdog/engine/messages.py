@@ -33,9 +33,11 @@ def window(rule: Rule, late: bool = False) -> str:
     return f"last {rule.per.unit} (reported late)" if late else f"this {rule.per.unit}"
 
 
-def standing(rule: Rule, verdict: Verdict, *, estimated: bool = False) -> str:
+def standing(rule: Rule, verdict: Verdict, *, estimated: bool = False, subscription: bool = False) -> str:
     """`$50.70 of $50.00 in 10m`."""
     unit = "" if rule.measure in ("spend", "rate") else f" {rule.measure}"
+    if subscription and rule.measure == "spend":
+        unit = " at API prices"
     value, limit = quantity(rule.measure, verdict.value), quantity(rule.measure, verdict.limit)
     return f"{value} of {limit}{unit} {window(rule, verdict.late)}" + (" (partly estimated)" if estimated else "")
 

@@ -113,6 +113,8 @@ class Poller:
         if reading.faults is not None:
             known, health.faults = health.faults, [safe(fault) for fault in reading.faults]
             self._warn([f"source {self.name}: {fault}" for fault in health.faults if fault not in known])
+        if reading.subscription is not None:
+            health.subscription = reading.subscription
         if reading.running is not None:
             health.running, health.running_seen = reading.running, asked
         health.names.update({safe(value, 200): safe(name, 60) for value, name in reading.names.items()})
