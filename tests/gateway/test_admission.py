@@ -234,6 +234,12 @@ def test_a_dry_run_refuses_nothing_and_says_what_it_would_have(world, gateway):
     assert world.workers.up == {"w1": True}
 
 
+def test_a_rule_in_dry_run_refuses_nothing_beside_one_that_does(world, gateway):
+    gateway("trial: {sources: gw, spend: $2, per: day, mode: dry-run}\ncap: {sources: gw, spend: $5, per: day}")
+    assert loop(world) == 5
+    assert Sent(world).why.startswith("cap ")
+
+
 def test_a_call_in_flight_at_a_crash_is_charged_its_reservation_once(world, gateway):
     gateway(BURST)
     loop(world, 2)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, tzinfo
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import tzlocal
@@ -15,9 +15,9 @@ from pydantic import Field
 from spend_watchdog.config import locations, variables
 from spend_watchdog.config.document import Document
 from spend_watchdog.config.registry import KINDS, settings_class
-from spend_watchdog.config.rules import RuleSettings, dangling_names, fit_mistakes, rule_cautions, shape_mistakes
+from spend_watchdog.config.rules import Mode, RuleSettings, dangling_names, fit_mistakes, rule_cautions, shape_mistakes
 from spend_watchdog.config.settings import Config, ModelPrice, Part, Settings
-from spend_watchdog.config.values import FilePath, PriceListUrl, SecretUrl, Text, Unset, Zone, choice, suggestion, typed
+from spend_watchdog.config.values import FilePath, PriceListUrl, SecretUrl, Text, Unset, Zone, suggestion, typed
 from spend_watchdog.core.rules import Rule
 
 Section = dict[str, Any]
@@ -40,7 +40,7 @@ class FileSettings(Settings):
     rules: Annotated[Section, Field(min_length=1)]
     targets: Section = Field(default_factory=dict)
     alerts: Section = Field(default_factory=dict)
-    mode: Annotated[Literal["enforce", "dry-run"], choice("enforce", "dry-run", dryrun="dry-run")] = "enforce"
+    mode: Mode = "enforce"
     hostname: Text | None = None
     state_dir: FilePath | None = None
     timezone: Zone | None = None

@@ -27,6 +27,7 @@ from spend_watchdog.core.units import HOUR, Measure, Period, Unit, duration
 
 MEASURES: tuple[Measure, ...] = ("spend", "tokens", "calls", "rate", "repeats")
 Per = Annotated[Unit, choice("day", "week", "month", daily="day", weekly="week", monthly="month")]
+Mode = Annotated[Literal["enforce", "dry-run"], choice("enforce", "dry-run", dryrun="dry-run")]
 
 
 class RuleSettings(Settings):
@@ -46,6 +47,7 @@ class RuleSettings(Settings):
     when_blind: Annotated[Literal["alert", "stop"], choice("alert", "stop")] = "alert"
     auto_resume: Flag = False
     resume_after: Interval | None = None
+    mode: Mode | None = None
 
     def compile(self, name: str, config: Config) -> Rule:
         measure = next(measure for measure in MEASURES if getattr(self, measure))
@@ -66,6 +68,7 @@ class RuleSettings(Settings):
             stop_when_blind=self.when_blind == "stop",
             auto_resume=self.auto_resume,
             resume_after=self.resume_after,
+            mode=self.mode,
         )
 
 
@@ -137,13 +140,15 @@ def rule_cautions(rule: Rule, config: Config) -> Iterator[str]:
             f"rule {rule.name} gets a fresh limit at each resume_after, and no other rule stops for good. "
             "Add one without resume_after, such as a limit per day"
         )
+    if rule.mode == "enforce" and config.dry_run:
+        yield f"rule {rule.name} says mode: enforce, but stops nothing while the file says mode: dry-run"
     if not rule.stop and not rule.alert:
         yield f"rule {rule.name} stops nothing and alerts nobody"
 
 
 def _stops_for_good(rule: Rule, config: Config) -> bool:
     refuses_calls = any(source.admits_calls for _, source in _sources(rule, config))
-    return not rule.resume_after and (bool(rule.stop) or refuses_calls)
+    return not rule.resume_after and rule.mode != "dry-run" and (bool(rule.stop) or refuses_calls)
 
 
 def _sources(rule: Rule, config: Config) -> list[tuple[str, SourceSettings]]:

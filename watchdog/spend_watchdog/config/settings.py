@@ -190,6 +190,10 @@ class Config:
         """What alerts call this watchdog."""
         return safe(self.hostname or socket.gethostname(), 60)
 
+    def is_dry_run(self, rule: str) -> bool:
+        """By the file's `mode` or by the rule's own. An incident may name a rule that has left the config."""
+        return self.dry_run or (rule in self.rules and self.rules[rule].mode == "dry-run")
+
     def parts(self) -> Iterator[tuple[str, str, Part]]:
         """Every source, target and alert, with its section and its name."""
         for section in ("sources", "targets", "alerts"):

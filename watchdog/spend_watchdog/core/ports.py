@@ -112,6 +112,7 @@ class Sweep:
     only: str | None = None  # The one value of that label to stop.
     labels: Mapping[str, str] = field(default_factory=dict)  # The others that its spend bore, such as its project.
     source: str | None = None  # The name of the one that reported its spend, if that is known.
+    dry_run: bool = False  # No `stop` will follow the `find`.
     first: bool = True  # No earlier sweep of this incident has reported.
     succeeded: bool = False  # An earlier sweep for these incidents left nothing running.
     about: Mapping[str, str] = field(default_factory=dict)  # The incident's id, rule, each and headline.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from unicodedata import normalize
 
 from spend_watchdog.core.charges import Entry, Labels
@@ -38,6 +38,7 @@ class Rule:
     stop_when_blind: bool = False
     auto_resume: bool = False
     resume_after: float | None = None
+    mode: Literal["enforce", "dry-run"] | None = None  # Its own. Ask `Config.is_dry_run`, which knows the file's too.
 
     @cached_property
     def wanted(self) -> dict[str, frozenset[str]]:

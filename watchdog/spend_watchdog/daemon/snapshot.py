@@ -174,5 +174,6 @@ def _rule_view(engine: Engine, meter: Meter, now: float) -> RuleView:
     standing = messages.standing(rule, top, subscription=context.on_subscription(rule.sources))
     standing += messages.for_group(rule.each, top.group, context.names())
     standing += " (partly estimated)" if meter.is_estimate(top.group, now) else ""
+    standing += " (dry-run)" if rule.mode == "dry-run" else ""
     unread = tuple(source for source in rule.sources if engine.pollers[source].health.last_read is None)
     return RuleView(state, rule.measure, top.value, top.limit, standing, top.group, unread)

@@ -63,7 +63,7 @@ def why_unarmed(config: Config, snapshot: Snapshot) -> list[str]:
     reasons = {
         "no daemon is running": not snapshot.running,
         "it is in dry-run": snapshot.dry_run,
-        "no rule stops anything": not any(rule.stop for rule in config.rules.values()),
+        "no rule stops anything": not any(rule.stop and rule.mode != "dry-run" for rule in config.rules.values()),
     }
     found = [reason for reason, holds in reasons.items() if holds]
     if snapshot.running:

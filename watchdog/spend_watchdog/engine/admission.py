@@ -162,11 +162,13 @@ class Admission:
                 # The forecast learns only from calls that pass. If it alone exceeds the limit, none ever would.
                 need = self._costs.forecast(call, ModelHistory(history.priced_as), now).reservation(measure, limit)
             reserve[measure] = min(need, reserve.get(measure, need))
+            enforced = not self._context.config.is_dry_run(budget.rule)
             if spent + need > limit or spent >= limit:
                 period = meter.rule.per.start(now) if meter.rule.per else None
-                refusals.append(self._judge.refuse(meter, Verdict(budget.group, spent, limit, period), need))
-            crowded |= spent + self._reserved[budget] + need > limit
-        if not self._context.config.dry_run and (refusals or crowded):
+                refusal = self._judge.refuse(meter, Verdict(budget.group, spent, limit, period), need)
+                refusals += [refusal] if enforced else []
+            crowded |= enforced and spent + self._reserved[budget] + need > limit
+        if refusals or crowded:
             if refusals:
                 self._answer(ticket, refusals[0])
             return bool(refusals)
@@ -206,10 +208,9 @@ class Admission:
 
     def _holding(self, budgets: list[_Budget]) -> str | None:
         """The headline of an incident that holds a stop. Until it is resumed, not even a small call passes."""
-        find = self._context.incidents.find
-        for budget in () if self._context.config.dry_run else budgets:
-            for incident in (find(budget.rule, budget.group), find(budget.rule, cause="blind")):
-                if incident and incident.holds_something:
+        for budget in budgets:
+            for incident in self._context.incidents.over(budget.rule, budget.group):
+                if incident.holds_something and not self._context.config.is_dry_run(budget.rule):
                     return incident.headline
         return None
 

@@ -151,7 +151,7 @@ class Announcer:
             brief=(*_first(brief), *closing, *_first(notes)),
             commands=tuple(messages.resume_commands(context.config, held, context.runtime.now())),
             incidents=tuple(incident.id for incident in incidents),
-            dry_run=context.config.dry_run,
+            dry_run=all(context.config.is_dry_run(incident.rule) for incident in incidents),
         )
 
     def _title(self, incident: Incident) -> str:

@@ -28,6 +28,7 @@ class _Lane:
     target: str
     each: str | None
     only: str | None
+    dry_run: bool
     incidents: list[Incident] = field(default_factory=list)  # The open ones that need it.
     due: float = 0
     newest_swept: int = 0  # The highest id among the incidents of its latest sweep.
@@ -47,7 +48,7 @@ class Enforcer:
         config = context.config
         self.targets: dict[str, Target] = {name: target.build(config) for name, target in config.targets.items()}
         self.undo = Undo(context, self.targets)
-        self._lanes: dict[tuple[str, str | None, str | None], _Lane] = {}
+        self._lanes: dict[tuple[str, str | None, str | None, bool], _Lane] = {}
         self._under_way: list[_Lane] = []
         self._seen: tuple[int, int] | None = None  # How the incidents stood when the lanes were laid out.
         self._due = 0.0  # When a lane next needs a look.
@@ -100,9 +101,10 @@ class Enforcer:
         for lane in self._lanes.values():
             lane.incidents = []
         for incident in self._context.incidents:
+            dry_run = self._context.config.is_dry_run(incident.rule)
             for name in filter(self.targets.__contains__, incident.stops):
                 narrowed = incident.each is not None and self.targets[name].narrows(incident.each)
-                key = name, incident.each if narrowed else None, incident.group if narrowed else None
+                key = name, incident.each if narrowed else None, incident.group if narrowed else None, dry_run
                 if key not in self._lanes:
                     self._lanes[key] = _Lane(*key)
                 self._lanes[key].incidents.append(incident)
@@ -126,6 +128,7 @@ class Enforcer:
             only=lane.only,
             labels=dict(last.labels),
             source=last.source,
+            dry_run=lane.dry_run,
             first=states == {"stopping"},
             succeeded=states == {"stopped"},
             about={"incident": str(last.id), "rule": last.rule, "each": last.group, "headline": last.headline},
@@ -140,7 +143,7 @@ class Enforcer:
         def work() -> tuple[Found, Outcome]:
             found = target.find(sweep)
             running = [resource for resource in found.resources if resource.running]
-            if context.config.dry_run or sweep.cancelled.is_set():
+            if lane.dry_run or sweep.cancelled.is_set():
                 return found, Outcome()
             if running or sweep.pursued:
                 post(partial(self._pursue, own, running))
@@ -178,13 +181,13 @@ class Enforcer:
             incidents = [incident for incident in incidents if incident.id > lane.newest_recorded]
         if incidents:
             lane.newest_recorded = incidents[-1].id
-            self._record(lane.target, incidents, found, outcome, earlier)
+            self._record(lane, incidents, found, outcome, earlier)
 
     def _record(
-        self, name: str, incidents: list[Incident], found: Found, outcome: Outcome, earlier: Incident | None
+        self, lane: _Lane, incidents: list[Incident], found: Found, outcome: Outcome, earlier: Incident | None
     ) -> None:
         """`earlier` is an incident for which this target has stopped something before."""
-        context, target = self._context, self.targets[name]
+        context, name, target = self._context, lane.target, self.targets[lane.target]
         self.undo.drop(outcome.untouched)
         self.undo.claim(found.resources, [incident for incident in incidents if not incident.dry_run])
         stopped = safe(listed(outcome.stopped, 50), 4000)
@@ -193,7 +196,7 @@ class Enforcer:
             first, problems, summary = stop.state == "stopping", stop.problems, stop.summary
             if (title := found.names.get(incident.group)) and (rule := context.config.rules.get(incident.rule)):
                 context.store.health.setdefault(rule.sources[0], SourceHealth()).names[incident.group] = safe(title, 60)
-            if context.config.dry_run:
+            if lane.dry_run:
                 stops.rehearsed(stop, target, found)
             else:
                 stops.enforced(stop, target, found, outcome)
@@ -203,7 +206,7 @@ class Enforcer:
                 note(target.verbs[1], stopped)
             elif (first and not stop.problems) or stop.summary != summary:
                 names = f" ({listed(stop.names, 20, stop.count)})" if stop.names else ""
-                note("dry-run" if context.config.dry_run else "swept", stop.summary + names or "found nothing to stop")
+                note("dry-run" if lane.dry_run else "swept", stop.summary + names or "found nothing to stop")
             if stop.problems and stop.problems != problems:
                 note("failed", "; ".join(stop.problems))
         context.store.touch()

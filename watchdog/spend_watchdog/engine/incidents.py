@@ -35,6 +35,10 @@ class Incidents:
     def find(self, rule: str, group: str = EVERYTHING, cause: Cause = "limit") -> Incident | None:
         return self.by_group(rule, cause).get(group)
 
+    def over(self, rule: str, group: str) -> Iterator[Incident]:
+        """The open ones that bear on this group, whatever their cause."""
+        return filter(None, (self.find(rule, group), self.find(rule, cause="blind")))
+
     def open(self, incident: Incident) -> None:
         """Gives it its id."""
         state = self._store.state

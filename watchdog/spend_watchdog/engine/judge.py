@@ -1,6 +1,7 @@
 """Turns verdicts into warnings and incidents, and closes the incidents that close by themselves."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
 
 from spend_watchdog.core.alerts import Level
@@ -37,7 +38,7 @@ class Judge:
         context = self._context
         for incident in list(self._incidents):
             rule = context.config.rules.get(incident.rule)
-            if incident.dry_run and not context.config.dry_run:
+            if incident.dry_run and not context.config.is_dry_run(incident.rule):
                 self._incidents.close(incident, "the mode is now enforce")
             elif (rule is None or tuple(incident.stops) != rule.stop) and not context.state.needs_resume(incident):
                 self._incidents.close(incident, "its rule has changed")
@@ -74,7 +75,7 @@ class Judge:
         context, rule = self._context, meter.rule
         verb = {"spend": "cost", "tokens": "use"}.get(rule.measure)
         wanted = f"that could {verb} up to {quantity(rule.measure, need)} " if verb else ""
-        remark = f"; a call {wanted}{'would have been' if context.config.dry_run else 'was'} refused"
+        remark = f"; a call {wanted}{'would have been' if context.config.is_dry_run(rule.name) else 'was'} refused"
         if not self._incidents.find(rule.name, verdict.group):
             self._trip(meter, verdict, remark)
         incident, now = self._incidents.by_group(rule.name)[verdict.group], context.runtime.now()
@@ -92,7 +93,7 @@ class Judge:
             cause=cause,
             opened=self._context.runtime.now(),
             headline=headline,
-            dry_run=self._context.config.dry_run,
+            dry_run=self._context.config.is_dry_run(rule.name),
             each=rule.each if group else None,
             period=period,
             labels={label: value for label, value in labels if label != rule.each},
@@ -133,7 +134,7 @@ class Judge:
         headline = f"{rule.name} tripped{self._for(rule, verdict.group)}: {figures}{remark}"
         if verdict.late and rule.auto_resume:
             alert = context.outbox.alert("critical", headline, "Nothing was stopped: a new period has begun.")
-            context.outbox.post(alert, rule.alert)
+            context.outbox.post(replace(alert, dry_run=context.config.is_dry_run(rule.name)), rule.alert)
         else:
             self.open(rule, verdict.group, "limit", headline, verdict.period)
 
@@ -145,7 +146,7 @@ class Judge:
 
     def _trips(self, rule: Rule) -> dict[str, list[float]]:
         memory = self._context.state.memory_of(rule.name)
-        return memory.rehearsed if self._context.config.dry_run else memory.tripped
+        return memory.rehearsed if self._context.config.is_dry_run(rule.name) else memory.tripped
 
     def _tell(self, level: Level, lines: list[str], rule: Rule) -> None:
         if lines:

@@ -87,9 +87,13 @@ def stop_line(target: str, stop: Stop, *, brief: bool = False) -> str:
     return f"{target}: {done or 'found nothing to stop; the spend may be going on'}."
 
 
+def refuses_calls(config: Config, rule: Rule) -> bool:
+    return not config.is_dry_run(rule.name) and any(config.sources[name].admits_calls for name in rule.sources)
+
+
 def nothing_stopped(config: Config, incidents: Sequence[Incident]) -> str:
     rules = [config.rules[incident.rule] for incident in incidents if incident.rule in config.rules]
-    if not config.dry_run and any(config.sources[name].admits_calls for rule in rules for name in rule.sources):
+    if any(refuses_calls(config, rule) for rule in rules):
         return "Nothing was stopped, but the gateway refuses calls that do not fit."
     return "Nothing was stopped: the rule only alerts."
 

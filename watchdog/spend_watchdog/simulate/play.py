@@ -171,6 +171,7 @@ class _Run:
             self.tell(self.now, incident.headline)
         elif rule.name not in self._tripped:
             why = "its targets cannot end this spend" if rule.stop else "it only alerts"
+            why = "it is in dry-run" if rule.mode == "dry-run" else why
             self.tell(self.now, f"{incident.headline}; {why}")
         self._tripped.add(rule.name)
         self.result.rule = self.result.rule or rule.name
@@ -226,7 +227,7 @@ class _Run:
 
     def _has_effect(self, rule: Rule) -> bool:
         refuses = self.case.sources[rule.sources[0]].admits_calls
-        return refuses or any(self.case.targets[name].ends for name in rule.stop)
+        return rule.mode != "dry-run" and (refuses or any(self.case.targets[name].ends for name in rule.stop))
 
     def _config(self) -> Config:
         case, call = self.case, self.case.scenario.call

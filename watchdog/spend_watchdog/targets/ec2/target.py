@@ -111,7 +111,7 @@ class Ec2Target(Target):
 
     def find(self, sweep: Sweep) -> Found:
         """In an incident it returns as soon as there is work, and `stop` takes on the regions yet to answer."""
-        hurry = bool(sweep.about) and not self._config.dry_run
+        hurry = bool(sweep.about) and not sweep.dry_run
         host = spawn(lambda: self._host or own_instance())
         listing = self._visit(hurry)
         wait([host], SHORT_WAIT)
