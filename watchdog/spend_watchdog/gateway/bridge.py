@@ -20,6 +20,7 @@ _LINGER = 0.005
 class Bridge:
     def __init__(self, source: str, inbox: Inbox) -> None:
         self.source = source
+        self.subscription = False  # A call has come with a login in place of a key, so a plan pays for it.
         self._inbox = inbox
         self._timer: asyncio.Handle | None = None
 

@@ -10,6 +10,15 @@ from spend_watchdog.core.ports import Source
 from spend_watchdog.core.usage import Usage, Variant
 
 
+class ProxySettings(NamedTuple):
+    base_url: str
+    api: str
+    max_input_tokens: int | None
+    allow_unmetered: bool
+    max_tool_output: int | None = None
+    intercepted: bool = False  # The agent takes the gateway for the provider itself, so paths go as they are.
+
+
 @dataclass(frozen=True)
 class Call:
     """A request, before it is forwarded."""

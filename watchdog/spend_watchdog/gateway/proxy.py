@@ -2,7 +2,6 @@
 
 import asyncio
 from hashlib import sha256
-from typing import NamedTuple
 
 from aiohttp import web
 
@@ -11,7 +10,7 @@ from spend_watchdog.core.units import MINUTE
 from spend_watchdog.core.usage import Variant
 from spend_watchdog.gateway import dialects, errors, requests
 from spend_watchdog.gateway.bridge import Bridge
-from spend_watchdog.gateway.calls import Call, Settlement, Ticket
+from spend_watchdog.gateway.calls import Call, ProxySettings, Settlement, Ticket
 from spend_watchdog.gateway.dialects.base import Dialect, Request
 from spend_watchdog.gateway.errors import Rejection
 from spend_watchdog.gateway.fingerprint import Turns
@@ -26,13 +25,6 @@ _KEY_HEADERS = {
     "anthropic": ("x-api-key", "Authorization", "api-key"),
     "azure": ("api-key", "x-api-key", "Authorization"),
 }
-
-
-class ProxySettings(NamedTuple):
-    base_url: str
-    api: str
-    max_input_tokens: int | None
-    allow_unmetered: bool
 
 
 class Proxy:

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from threading import Event, Thread
 
 from aiohttp import web
@@ -12,7 +12,8 @@ from aiohttp import web
 from spend_watchdog.clients import http
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.gateway.bridge import Bridge
-from spend_watchdog.gateway.proxy import Proxy, ProxySettings
+from spend_watchdog.gateway.calls import ProxySettings
+from spend_watchdog.gateway.proxy import Proxy
 from spend_watchdog.host.processes import allow_many_handles
 
 _PATIENCE = 10
@@ -20,20 +21,19 @@ _TIME_TO_CLOSE = 1
 
 
 class Server:
-    def __init__(self, listener: socket.socket, settings: ProxySettings, bridge: Bridge) -> None:
+    def __init__(self, work: AbstractAsyncContextManager[object]) -> None:
+        """Keeps `work` open on a thread of its own."""
         started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
 
         async def serve() -> None:
-            loop, closing = asyncio.get_running_loop(), asyncio.Event()
-            async with serving(settings, bridge) as handler:
-                server = await loop.create_server(handler, sock=listener, backlog=socket.SOMAXCONN)
-                started.set_result((loop, closing))
-                await closing.wait()
-                server.close()
+            loop, ending = asyncio.get_running_loop(), asyncio.Event()
+            async with work:
+                started.set_result((loop, ending))
+                await ending.wait()
 
         self._thread = Thread(target=http.run, args=[serve()], name="gateway", daemon=True)
         self._thread.start()
-        self._loop, self._closing = started.result(_PATIENCE)
+        self._loop, self._ending = started.result(_PATIENCE)
 
     def ping(self) -> None:
         answered = Event()
@@ -45,8 +45,15 @@ class Server:
     def close(self) -> None:
         """Cuts off the calls in flight."""
         if self._thread.is_alive():
-            self._loop.call_soon_threadsafe(self._closing.set)
+            self._loop.call_soon_threadsafe(self._ending.set)
             self._thread.join(_TIME_TO_CLOSE)
+
+
+@asynccontextmanager
+async def listening(listener: socket.socket, settings: ProxySettings, bridge: Bridge) -> AsyncIterator[None]:
+    async with serving(settings, bridge) as handler:
+        with closing(await asyncio.get_running_loop().create_server(handler, sock=listener, backlog=socket.SOMAXCONN)):
+            yield
 
 
 @asynccontextmanager

@@ -1,8 +1,11 @@
 """The one place that requests are sent to, and the relaying of what comes back."""
 
 import asyncio
+import os
+import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -27,6 +30,34 @@ _HOP_BY_HOP = frozenset(
 # The server has already unpacked a compressed request.
 _NOT_FORWARDED = _HOP_BY_HOP | {"host", "expect", "content-length", "content-encoding", "accept-encoding"}
 _TIMEOUT = aiohttp.ClientTimeout(connect=30, sock_read=30 * MINUTE)  # A model may think for long, in silence.
+# Where the agent itself would have found the user's own authorities, besides SSL_CERT_FILE and SSL_CERT_DIR.
+_AUTHORITIES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE")
+
+
+def proxy_for(url: URL) -> URL | None:
+    """The user's own HTTP proxy for this URL, going by the environment."""
+    if url.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    proxies = getproxies()
+    if not (named := proxies.get(url.scheme) or proxies.get("all")):
+        return None
+    proxy = URL(named if "://" in named else f"http://{named}")
+    # An ALL_PROXY is often for SOCKS, which aiohttp does not speak.
+    return proxy if url.scheme in proxies or proxy.scheme in ("http", "https") else None
+
+
+def verifying_context() -> ssl.SSLContext:
+    return _context(os.environ.get("SSL_CERT_FILE"), tuple(filter(None, map(os.environ.get, _AUTHORITIES))))
+
+
+@cache
+def _context(main_file: str | None, more_files: tuple[str, ...]) -> ssl.SSLContext:
+    """Loading the authorities is slow, so gateways share them. httpx reads `main_file` from the environment itself."""
+    context = httpx2.create_ssl_context()
+    for file in more_files:
+        with suppress(OSError):
+            context.load_verify_locations(file)
+    return context
 
 
 class NeverSent(Rejection):
@@ -39,9 +70,8 @@ class Upstream:
         self._dialect = dialect
         self._name = self._base.host or ""
         # Looked up once: aiohttp's `trust_env` does so for every call, and adds passwords from ~/.netrc.
-        direct = self._name in ("localhost", "127.0.0.1", "::1") or proxy_bypass(self._name)
-        self._proxy = None if direct else getproxies().get(self._base.scheme)
-        self._tls = httpx2.create_ssl_context() if self._base.scheme == "https" else None
+        self._proxy = proxy_for(self._base)
+        self._tls = verifying_context() if self._base.scheme == "https" else None
 
     async def __aenter__(self) -> None:
         self._session = aiohttp.ClientSession(

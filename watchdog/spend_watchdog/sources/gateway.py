@@ -3,7 +3,8 @@
 import os
 import re
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager
 from ipaddress import ip_address
 from threading import Lock
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
@@ -15,7 +16,8 @@ from spend_watchdog.config.values import Count, Duration, Flag, Interval, Unset,
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.inbox import Inbox
 from spend_watchdog.core.ports import Poll, Reading, Source
-from spend_watchdog.gateway.calls import Gate
+from spend_watchdog.gateway.bridge import Bridge
+from spend_watchdog.gateway.calls import Gate, ProxySettings
 from spend_watchdog.gateway.dialects import DIALECTS
 
 if TYPE_CHECKING:
@@ -59,6 +61,7 @@ class GatewaySettings(SourceSettings):
     upstream: Url | None = None
     api: Annotated[str, choice(*DIALECTS)] | None = None
     max_input_tokens: Count | None = None
+    max_tool_output: Count | None = None
     allow_unmetered: Flag = False
     every: Interval = 5  # Calls are counted as they happen. This is how often a port that is taken is tried.
     lag: Duration = 0
@@ -73,6 +76,11 @@ class GatewaySettings(SourceSettings):
     @property
     def base_url(self) -> str:
         return (self.upstream or DIALECTS[self.dialect].upstream).rstrip("/")
+
+    def proxy_settings(self) -> ProxySettings:
+        return ProxySettings(
+            self.base_url, self.dialect, self.max_input_tokens, self.allow_unmetered, self.max_tool_output
+        )
 
     def sees(self, provider: Provider) -> bool:
         return provider == ("openrouter" if "openrouter" in self.base_url else DIALECTS[self.dialect].provider)
@@ -119,7 +127,8 @@ class Gateway(Gate):
         self._settings = settings
         self._lock = Lock()
         self._socket: socket.socket | None = None
-        self._serve: Callable[[socket.socket], Server] | None = None
+        self.bridge: Bridge | None = None  # Known once it is opened.
+        self._is_open = False
         self._server: Server | None = None
 
     def bind(self) -> socket.socket:
@@ -134,17 +143,17 @@ class Gateway(Gate):
         return self._socket
 
     def open(self, name: str, inbox: Inbox) -> None:
-        from spend_watchdog.gateway.bridge import Bridge
-        from spend_watchdog.gateway.proxy import ProxySettings
-        from spend_watchdog.gateway.server import Server
-
-        own = self._settings
-        settings = ProxySettings(own.base_url, own.dialect, own.max_input_tokens, own.allow_unmetered)
-        self._serve = lambda listener: Server(listener, settings, Bridge(name, inbox))
+        self.bridge, self._is_open = Bridge(name, inbox), True
         try:
             self._keep_serving()
         except Failure:
             return  # The first poll says why, and each one tries again.
+
+    def serve(self, listener: socket.socket, bridge: Bridge) -> AbstractAsyncContextManager[object]:
+        """What is kept open on the gateway's thread."""
+        from spend_watchdog.gateway.server import listening
+
+        return listening(listener, self._settings.proxy_settings(), bridge)
 
     def read(self, poll: Poll) -> Reading:
         """An idle gateway sees that nothing is spent. It is blind only if it cannot take calls."""
@@ -159,9 +168,11 @@ class Gateway(Gate):
                 self._server.close()
             if self._socket:
                 self._socket.close()
-            self._serve = self._server = self._socket = None
+            self._is_open, self._server, self._socket = False, None, None
 
     def _keep_serving(self) -> None:
         with self._lock:
-            if self._serve and not self._server:
-                self._server = self._serve(self.bind())
+            if self._is_open and self.bridge and not self._server:
+                from spend_watchdog.gateway.server import Server
+
+                self._server = Server(self.serve(self.bind(), self.bridge))
