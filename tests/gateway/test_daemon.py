@@ -123,7 +123,7 @@ def test_listening_beyond_loopback_is_warned_of(host):
     [
         (["listen: 70000"], "is not a port"),
         (["listen: localhost"], "is not a port"),
-        (["api: gemini"], "is not a choice"),
+        (["api: cohere"], "is not a choice"),
         (["listen: 80, upstream: 'http://localhost:80/v1'"], "this gateway itself"),
         (["upstream: 'https://me:secret@llm.example'"], "no password"),
         (["api: openai", "api: anthropic"], 'taken by source "a"'),

@@ -1,5 +1,7 @@
 """What counts as the same turn."""
 
+import json
+
 import pytest
 
 from spend_watchdog.gateway.dialects import metering
@@ -81,3 +83,43 @@ def test_one_question_about_many_documents_is_no_repeat():
     requests += [{"instructions": f"Document {n}", "input": "Summarise it."} for n in range(3)]
     requests += [{"previous_response_id": f"unseen_{n}", "input": "Summarise it."} for n in range(3)]
     assert len(set(map(fingerprint, requests))) == 12
+
+
+STAMPED = [
+    lambda n, output: f"Chunk ID: 8b16{n}f\nWall time: 0.000{n} seconds\nProcess exited with code 1\nOutput:\n{output}",
+    lambda n, output: [
+        {"type": "input_text", "text": f"Script completed\nWall time 0.{n} seconds\nOutput:\n"},
+        {
+            "type": "input_text",
+            "text": json.dumps({"chunk_id": f"a{n}", "wall_time_seconds": n / 1e6, "output": output}),
+        },
+    ],
+    lambda n, output: f"Output: {output}\nProcess Group PGID: {10**n}",
+]
+
+
+@pytest.mark.parametrize("stamped", STAMPED)
+def test_an_agents_own_stamps_are_no_progress_but_the_output_within_them_is(stamped):
+    def step(n, output):
+        *move, result = responses(n, {}, stamped(n, output))
+        return [*move, result | {"internal_chat_message_metadata_passthrough": {"create_time": n}}]
+
+    assert distinct(lambda n: step(n, "failed")) == 1
+    assert distinct(lambda n: step(n, f"{n} failed")) == 6
+    assert distinct(lambda n: step(n, f"A benchmark.\nWall time: {n} seconds\nOutput:\n")) == 6
+
+
+def test_a_tools_own_ids_are_progress():
+    assert distinct(lambda n: chat(n, {}, json.dumps({"chunk_id": n, "duration_seconds": 1}))) == 6
+
+
+def test_gemini_repeats_likewise_but_not_when_it_continues_a_long_answer():
+    def turn(n, result, **more):
+        call = {"functionCall": {"id": f"c{n}", "name": "run", "args": {}}, "thoughtSignature": str(n)}
+        answer = {"functionResponse": {"id": f"c{n}", "name": "run", "response": result}}
+        contents = [{"role": "model", "parts": [{"text": f"Attempt {n}"}, call]}, {"role": "user", "parts": [answer]}]
+        return fingerprint({"contents": contents * (n + 1), **more}, "/v1/models/m:generateContent")
+
+    assert len({turn(n, {"output": STAMPED[2](n, "failed")}) for n in range(6)}) == 1
+    assert len({turn(n, {"id": n}) for n in range(6)}) == 6
+    assert turn(0, {}, continuationToken="abc") == ""

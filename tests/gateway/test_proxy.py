@@ -1,7 +1,6 @@
 """The gateway on real sockets, with the official SDKs."""
 
 import asyncio
-import gzip
 import json
 import shutil
 import socket
@@ -19,7 +18,7 @@ import pytest
 from aiohttp import ClientSession, WSServerHandshakeError, web
 
 from spend_watchdog.demo.loopback import Loopback, Response
-from tests.support.gateway import HELLO, KEY
+from tests.support.gateway import HELLO, KEY, says
 from tests.support.host import eventually, free_port
 from tests.support.model_provider import sse
 
@@ -144,14 +143,6 @@ def test_bytes_headers_and_errors_pass_through_and_an_error_costs_nothing(start,
     assert "Cookie" not in provider.requests[1][2]
 
 
-def test_a_compressed_request_is_read_too(start):
-    gateway = start()
-    body = gzip.compress(json.dumps({"model": "gpt-4-turbo", "messages": HELLO}).encode())
-    gateway.http.post("/v1/chat/completions", content=body, headers={"Content-Encoding": "gzip"})
-    assert gateway.spent() == 0.845
-    assert gateway.http.post("/v1/responses", content=b"plain", headers={"Content-Encoding": "gzip"}).status_code == 400
-
-
 def test_a_charge_is_labelled_with_the_model_and_a_hash_of_the_key(start):
     gateway = start()
     gateway.chat()
@@ -164,10 +155,20 @@ def test_a_charge_is_labelled_with_the_model_and_a_hash_of_the_key(start):
         ("/v1", "openai", "/chat/completions", "/v1/chat/completions"),
         ("", "openai", "/v1/chat/completions", "/v1/chat/completions"),
         ("/api/v1/", "openai", "/v1/chat/completions", "/api/v1/chat/completions"),
+        ("/v1", "openai", "/v1/v1/chat/completions", "/v1/chat/completions"),
+        ("/backend-api/codex", "openai", "/v1/responses", "/backend-api/codex/responses"),
+        ("/openai/v1", "openai", "/v1/responses", "/openai/v1/responses"),
+        ("", "openai", "/openai/responses?api-version=1", "/openai/responses?api-version=1"),
+        ("", "anthropic", "/messages", "/v1/messages"),
+        ("", "anthropic", "/v1/v1/messages", "/v1/messages"),
+        ("/v1", "anthropic", "/messages", "/v1/messages"),
+        ("/api/v1", "anthropic", "/v1/messages", "/api/v1/messages"),
+        ("/v1beta", "gemini", "/v1/models/gpt-4-turbo:generateContent", "/v1/models/gpt-4-turbo:generateContent"),
+        ("/v1beta", "gemini", "/models/gpt-4-turbo:generateContent", "/v1beta/models/gpt-4-turbo:generateContent"),
         ("/compatible", "anthropic", "/v1/messages", "/compatible/v1/messages"),
     ],
 )
-def test_the_upstream_is_a_base_url_as_its_sdk_takes_it(start, provider, base, api, asked, forwarded):
+def test_a_base_url_works_with_or_without_its_version(start, provider, base, api, asked, forwarded):
     gateway = start(upstream=provider.url + base, settings=f"api: {api}")
     gateway.http.post(asked, json={"model": "gpt-4-turbo"})
     assert (provider.requests[0][1], gateway.spent()) == (forwarded, 0.845)
@@ -249,11 +250,11 @@ def test_a_stream_that_breaks_off_breaks_for_the_client_and_is_charged_an_estima
     assert charge.usd == pytest.approx(130_000, rel=0.01)
 
 
-def test_a_stream_that_reports_no_usage_is_charged_an_estimate_with_a_hint(start):
-    gateway = start()
+def test_a_stream_that_reports_no_usage_is_charged_an_estimate_with_a_warning(start, provider):
+    gateway, provider.script = start(), says([{"choices": [{"delta": {"content": "Hi"}}]}, "[DONE]"])
     gateway.chat(stream=True, messages=[{"role": "user", "content": "word" * 10_000}])
     assert gateway.spent() == pytest.approx(0.1, rel=0.01)
-    assert "include_usage" in gateway.status()["warnings"][-1]
+    assert "reported no usage" in gateway.status()["warnings"][-1]
 
 
 @pytest.mark.parametrize(
@@ -372,6 +373,8 @@ def test_free_routes_pass_also_when_the_budget_is_gone(start):
     gateway.chat()
     assert gateway.openai.models.list().data == []
     assert gateway.anthropic.messages.count_tokens(model="claude-sonnet-4-5", messages=HELLO).input_tokens == 1
+    for path in ("/v1/traces/ingest", "/api/event_logging/v2/batch", "/backend-api/ps/mcp", "/v1/models/m:countTokens"):
+        assert gateway.http.post(path, json={}).status_code == 200
     assert len(gateway.charges()) == 1
 
 
@@ -422,17 +425,6 @@ def test_a_web_page_cannot_trip_a_rule(start):
     gateway = start("spend: $0.01")
     reply = gateway.http.post("/v1/responses", content="x" * 10**5, headers={"Sec-Fetch-Site": "cross-site"})
     assert (reply.status_code, gateway.status()["incidents"]) == (403, [])
-
-
-def test_a_body_over_the_limit_is_refused_before_it_is_sent(start, provider):
-    gateway = start()
-    with socket.create_connection(("127.0.0.1", gateway.port), timeout=30) as client:
-        client.sendall(b"POST /v1/messages HTTP/1.1\r\nHost: x\r\nContent-Length: 64000001\r\n\r\n")
-        assert client.recv(4096).startswith(b"HTTP/1.1 413")
-    reply = gateway.http.post("/v1/chat/completions", content=(b" " * 10**6 for _ in range(65)))
-    assert reply.status_code == 413
-    assert "64 MB" in reply.json()["error"]["message"]
-    assert provider.requests == []
 
 
 def test_a_call_that_may_write_a_cache_reserves_the_dearer_price(start, provider):

@@ -1,4 +1,4 @@
-"""A stand-in for OpenAI and Anthropic that keeps the bill.
+"""A stand-in for OpenAI, Anthropic and Gemini that keeps the bill.
 
 `python -m tests.support.model_provider [DELAY]` prints its URL.
 Whatever it is sent, a call uses 80,000 tokens in and 1,500 out, which on gpt-4-turbo is $0.845.
@@ -27,6 +27,7 @@ class Provider:
         self.go = threading.Event()  # While clear, replies wait; streams after their first event.
         self.go.set()
         self.requests = []  # Method, path with query, headers and body.
+        self.frames = []  # Those sent on a WebSocket, parsed.
         self.calls = self.open = self.most_open = 0
         self._micros = 0
         self._keep = keep
@@ -68,13 +69,16 @@ class Provider:
             return response
         if request.path == "/bill":
             return web.json_response({"calls": self.calls, "usd": self.billed, "open": self.open})
-        shape = SHAPES.get(request.path.rpartition("/")[2])
+        if request.headers.get("Upgrade") == "websocket":
+            return await self._socket(request)
+        name, _, verb = request.path.rpartition("/")[2].partition(":")
+        shape = SHAPES.get(verb or name)
         if request.method != "POST" or shape is None:
             return web.json_response({"object": "list", "data": [], "input_tokens": 1})
         body = json.loads(raw)
-        used = self.tokens(body)
-        self.calls += 1
-        self._micros += used[0] * 10 + used[1] * 30
+        if verb:
+            body |= {"model": name, "stream": verb.startswith("stream")}
+        used = self._bill(body)
         self.open += 1
         self.most_open = max(self.most_open, self.open)
         try:
@@ -84,6 +88,31 @@ class Provider:
             return await (self._stream(request, events) if body.get("stream") else self._whole(reply))
         finally:
             self.open -= 1
+
+    def _bill(self, body):
+        used = self.tokens(body)
+        self.calls += 1
+        self._micros += used[0] * 10 + used[1] * 30
+        return used
+
+    async def _socket(self, request):
+        """Responses over WebSocket. A steer starts another response, and a warm-up is free."""
+        connection, body = web.WebSocketResponse(max_msg_size=0), {}
+        connection.headers["x-codex-turn-state"] = "kept"
+        await connection.prepare(request)
+
+        async def answer(body, used):
+            lane = {"stream_id": body["stream_id"]} if "stream_id" in body else {}
+            for event in responses(body, next(self._ids), self.tool(body), *used)[1]:
+                await connection.send_json(event | lane)
+                await self._held()
+
+        async with asyncio.TaskGroup() as group:
+            async for message in connection:
+                self.frames.append(frame := message.json())
+                body = body if frame["type"] == "response.steer" else frame
+                group.create_task(answer(body, (0, 0) if body.get("generate") is False else self._bill(body)))
+        return connection
 
     async def _whole(self, reply):
         await self._held()
@@ -185,7 +214,19 @@ def messages(body, number, tool, sent, received):
     return head | {"content": [block], "stop_reason": end, "usage": usage}, events
 
 
+def gemini(body, number, tool, sent, received):
+    def chunk(parts, output, **end):
+        usage = {"promptTokenCount": sent, "candidatesTokenCount": output, "totalTokenCount": sent + output}
+        candidate = {"content": {"role": "model", "parts": parts}, **end}
+        return {"candidates": [candidate], "usageMetadata": usage, "modelVersion": body["model"]}
+
+    parts = [{"text": word} for word in WORDS] if tool is None else [{"functionCall": {"name": "verify", "args": tool}}]
+    events = [*(chunk([part], 1) for part in parts[:-1]), chunk(parts[-1:], received, finishReason="STOP")]
+    return chunk(parts, received, finishReason="STOP"), events
+
+
 SHAPES = {"completions": chat, "responses": responses, "embeddings": embeddings, "messages": messages}
+SHAPES |= {"generateContent": gemini, "streamGenerateContent": gemini}
 
 if __name__ == "__main__":
     served = Provider(float(sys.argv[1]) if sys.argv[1:] else 0, keep=False)

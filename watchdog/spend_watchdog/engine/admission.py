@@ -4,9 +4,10 @@ A call in flight is a reservation, which no meter sees: it is kept in its source
 in the transaction that files the charge. Whatever is found there at a start was cut off by a crash.
 """
 
+import math
 import secrets
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from spend_watchdog.clients.prices import Pricer
@@ -21,7 +22,7 @@ from spend_watchdog.core.windows import TURN
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.judge import Judge
 from spend_watchdog.engine.polling import Poller
-from spend_watchdog.gateway.calls import BudgetQuery, Call, Gate, Settled, Settlement, Ticket
+from spend_watchdog.gateway.calls import BudgetQuery, Call, Gate, Settled, Settlement, Ticket, Unwatch, Watch
 from spend_watchdog.gateway.estimates import Costs, Estimate
 from spend_watchdog.gateway.history import ModelHistory
 
@@ -54,13 +55,13 @@ class Admission:
         self._flights: dict[Ticket, _Flight] = {}
         self._reserved: Counter[_Budget] = Counter()
         self._answers: list[tuple[Ticket, str | None]] = []
+        self._watches: dict[Watch, float] = {}  # Each with the time since which a trip is news to it.
         self._started = False
-        self.asked = False  # Whether any call has come.
         self.shut: str | None = None  # While set, the reason for refusing every call.
 
     def take_over(self, previous: "Admission") -> None:
         """After a reload, the calls that are waiting or in flight count against the new rules."""
-        self._answers = previous._answers
+        self._answers, self._watches = previous._answers, previous._watches
         for ticket in previous._waiting:
             self.ask(ticket)
         for ticket, flight in previous._flights.items():
@@ -73,6 +74,7 @@ class Admission:
         kept = {name for name in sources if successor and successor.sources.get(name) == sources[name]}
         self._waiting = {ticket: each for ticket, each in self._waiting.items() if ticket.call.source in kept}
         self._flights = {ticket: each for ticket, each in self._flights.items() if ticket.call.source in kept}
+        self._watches = {watch: since for watch, since in self._watches.items() if watch.call.source in kept}
         if self._started:
             self.charge_cut_off()
 
@@ -82,13 +84,18 @@ class Admission:
                 self.ask(message)
             case Settled(ticket, settlement):
                 self.settle(ticket, settlement)
+            case Watch():
+                self._watches[message] = self._context.runtime.now()
+            case Unwatch(watch):
+                self._watches.pop(watch, None)
             case BudgetQuery(call, answer):
                 answer(self.budget(call))
 
     def ask(self, ticket: Ticket) -> None:
         """The answer comes in a later step."""
-        self.asked = True
-        self._waiting[ticket] = list(self._budgets(ticket.call))
+        self._waiting[ticket] = budgets = list(self._budgets(ticket.call))
+        if ticket.under_way:
+            self._try(ticket, budgets)
 
     def settle(self, ticket: Ticket, settlement: Settlement | None) -> None:
         self._waiting.pop(ticket, None)
@@ -141,6 +148,15 @@ class Admission:
             answers, self._answers = self._answers, []
             for ticket, refusal in answers:
                 ticket.answer(refusal)
+            if incidents:
+                self._tell_sockets(incidents[-1].opened)
+
+    def _tell_sockets(self, latest_trip: float) -> None:
+        for watch in [watch for watch, since in self._watches.items() if since <= latest_trip]:
+            since, self._watches[watch] = self._watches[watch], math.nextafter(latest_trip, math.inf)
+            for incident in self._incidents(self._budgets(watch.call)):
+                if incident.opened >= since and (incident.cause != "blind" or incident.holds_something):
+                    watch.tripped(incident.headline, incident.holds_something)
 
     def _try(self, ticket: Ticket, budgets: list[_Budget]) -> bool:
         """Admit the call or refuse it. False if it has to wait for others to settle."""
@@ -168,7 +184,7 @@ class Admission:
                 refusal = self._judge.refuse(meter, Verdict(budget.group, spent, limit, period), need)
                 refusals += [refusal] if enforced else []
             crowded |= enforced and spent + self._reserved[budget] + need > limit
-        if refusals or crowded:
+        if (refusals or crowded) and not ticket.under_way:
             if refusals:
                 self._answer(ticket, refusals[0])
             return bool(refusals)
@@ -177,7 +193,7 @@ class Admission:
         self._file(call.source, Reading(memo={_IN_FLIGHT + flight.id: kept}))
         self._flights[ticket] = flight
         self._reserved.update(self._claims(flight))
-        self._answer(ticket, None)
+        self._answer(ticket, refusals[0] if refusals else None)
         return True
 
     def _forecast_again(self, surprise: Call, now: float) -> None:
@@ -208,11 +224,13 @@ class Admission:
 
     def _holding(self, budgets: list[_Budget]) -> str | None:
         """The headline of an incident that holds a stop. Until it is resumed, not even a small call passes."""
+        return next((incident.headline for incident in self._incidents(budgets) if incident.holds_something), None)
+
+    def _incidents(self, budgets: Iterable[_Budget]) -> Iterator[Incident]:
+        """Those that are open on these budgets. In a dry run, none counts."""
         for budget in budgets:
-            for incident in self._context.incidents.over(budget.rule, budget.group):
-                if incident.holds_something and not self._context.config.is_dry_run(budget.rule):
-                    return incident.headline
-        return None
+            if not self._context.config.is_dry_run(budget.rule):
+                yield from self._context.incidents.over(budget.rule, budget.group)
 
     def _history(self, call: Call) -> ModelHistory:
         memo = self._context.store.ledger.memo(call.source).get(_HISTORY + call.model)

@@ -1,17 +1,18 @@
 """Carries questions from a gateway's event loop to the engine's inbox, and the answers back."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from spend_watchdog.core.inbox import Inbox, Push
 from spend_watchdog.core.ports import Notice, Reading
 from spend_watchdog.gateway import errors
-from spend_watchdog.gateway.calls import BudgetQuery, Call, Settled, Settlement, Ticket
-from spend_watchdog.gateway.errors import Rejection
+from spend_watchdog.gateway.calls import BudgetQuery, Call, Settled, Settlement, Ticket, Unwatch, Watch
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 # News that needs no answer waits this long for a question to travel with, which saves the engine a pass.
 _LINGER = 0.005
@@ -31,7 +32,7 @@ class Bridge:
     async def admit(self, call: Call) -> Ticket:
         """Wait for the call's turn. The ticket must then be settled."""
         answer: asyncio.Future[str | None] = asyncio.Future()
-        ticket = Ticket(call, partial(_resolve, answer))
+        ticket = Ticket(call, on_this_loop(partial(_resolve, answer)))
         self._ask(ticket)
         try:
             refusal = await answer
@@ -39,12 +40,24 @@ class Bridge:
             self.settle(ticket, None)
             raise
         if refusal:
-            raise Rejection(errors.EXHAUSTED, f"budget exhausted: {refusal}")
+            raise errors.exhausted(refusal)
         return ticket
+
+    def book(self, call: Call, refused: Callable[[str], None]) -> Ticket:
+        """For a call that is already under way. The ticket must be settled, whether or not it is refused."""
+        ticket = Ticket(call, on_this_loop(lambda refusal: refused(refusal) if refusal else None), under_way=True)
+        self._ask(ticket)
+        return ticket
+
+    def watch(self, watch: Watch) -> None:
+        self._tell(watch)
+
+    def unwatch(self, watch: Watch) -> None:
+        self._tell(Unwatch(watch))
 
     async def budget(self, call: Call) -> dict[str, Any]:
         answer: asyncio.Future[dict[str, Any]] = asyncio.Future()
-        self._ask(BudgetQuery(call, partial(_resolve, answer)))
+        self._ask(BudgetQuery(call, on_this_loop(partial(_resolve, answer))))
         return await answer
 
     async def give_way(self) -> None:
@@ -73,7 +86,17 @@ class Bridge:
         self._inbox.wake()
 
 
+def on_this_loop(callback: Callable[[*Ts], None]) -> Callable[[*Ts], None]:
+    """The callback, for the engine to call from its own thread."""
+    loop = asyncio.get_running_loop()
+
+    def call(*arguments: *Ts) -> None:
+        with suppress(RuntimeError):  # The server has closed meanwhile.
+            loop.call_soon_threadsafe(callback, *arguments)
+
+    return call
+
+
 def _resolve(future: asyncio.Future[T], value: T) -> None:
-    """From the engine's thread. The agent may have hung up meanwhile, or the server closed."""
-    with suppress(RuntimeError):
-        future.get_loop().call_soon_threadsafe(lambda: None if future.done() else future.set_result(value))
+    if not future.done():  # The agent may have hung up.
+        future.set_result(value)

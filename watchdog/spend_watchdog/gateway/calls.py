@@ -63,6 +63,19 @@ class Ticket:
 
     call: Call
     answer: Callable[[str | None], None]
+    under_way: bool = False  # The provider began it unasked. It never waits, and is charged even if it is refused.
+
+
+@dataclass(eq=False)
+class Watch:
+    """An open socket. `tripped` is told why a rule that judges `call` has tripped, and whether it stops anything."""
+
+    call: Call
+    tripped: Callable[[str, bool], None]
+
+
+class Unwatch(NamedTuple):
+    watch: Watch
 
 
 class Settled(NamedTuple):

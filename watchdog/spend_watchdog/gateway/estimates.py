@@ -76,6 +76,9 @@ class Costs:
         if seen.model and settlement.stated is None and self._is_passed_over(seen.model, model):
             text = f"no price is known for model {seen.model}, which answered, so it is counted as {model}"
             notices += (Notice(f"price {seen.model}", text),)
+        if settlement.stated == 0 and not cost.usd and self._is_sold(call, model, now):
+            text = f"a reply says that it cost nothing, though {model} has a price. If the upstream always says so, "
+            notices += (Notice(f"stated 0 {model}", text + "no spend is counted: put the model under prices"),)
         # Only what was seen is remembered. An estimate that fed the next one would keep an outlier alive for ever.
         if settlement.reported or (settlement.answered and seen.counts):
             priced_as = call.model if self._has_price(call, call.model, now) else model
@@ -107,6 +110,10 @@ class Costs:
     def _is_passed_over(self, served: str, billed: str) -> bool:
         """Whether a different model answered, and not just a dated version of the one that is billed."""
         return not served.startswith(billed) and billed.lower() not in self._own_prices
+
+    def _is_sold(self, call: Call, model: str, now: float) -> bool:
+        price = self._price(call, model, {"input_tokens": 1000}, now)
+        return price.usd > 0 and not price.guesses and not model.endswith(":free")
 
     def _has_price(self, call: Call, model: str, now: float) -> bool:
         return not self._price(call, model, {"input_tokens": 1000}, now).guesses

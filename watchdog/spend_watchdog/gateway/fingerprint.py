@@ -5,6 +5,7 @@ a new id. Its newest turn is the same each time.
 """
 
 import json
+import re
 from collections import OrderedDict
 from collections.abc import Callable
 from hashlib import blake2b
@@ -14,10 +15,20 @@ from typing import Any
 from spend_watchdog.clients.usage.fields import as_object
 from spend_watchdog.gateway.dialects.base import Request
 
-_INCIDENTAL = frozenset({"id", "call_id", "tool_call_id", "tool_use_id", "cache_control", "signature"})
+_INCIDENTAL = frozenset(
+    {"id", "call_id", "tool_call_id", "tool_use_id", "cache_control", "signature"}
+    | {"internal_chat_message_metadata_passthrough"}  # Codex puts the time in it.
+)
 _ARGUMENTS = frozenset({"input", "arguments"})  # An id in there is the agent's own, and may be its progress.
 _THOUGHTS = ("reasoning", "thinking", "redacted_thinking")
 _MOST_REMEMBERED = 10_000
+
+# What agents write around a tool's output. The same words within the output are the tool's own, and count.
+_HEADER = re.compile(r"(?:.{1,100}\n){1,8}?Output:")
+_HEADER_STAMP = re.compile(r"^(?:Chunk ID|Wall time):? .*\n", re.MULTILINE)
+_ENVELOPE = ('"wall_time_seconds":', '"metadata":{"exit_code":')
+_ENVELOPE_STAMP = re.compile(r'"(?:chunk_id|wall_time_seconds|duration_seconds)": ?(?:"\w*"|[\d.e+-]+)')
+_FOOTER_STAMP = re.compile(r"^Process Group PGID: \d+$", re.MULTILINE)  # Gemini CLI's.
 
 
 class Turns:
@@ -79,7 +90,17 @@ def _move(items: list[Any]) -> str:
     return _digest(_bare(calls or [part for part in parts if _kind(part) not in _THOUGHTS]))
 
 
+def _unstamped(text: str) -> str:
+    if header := _HEADER.match(text):
+        text = _HEADER_STAMP.sub("", header[0]) + text[header.end() :]
+    if any(mark in text for mark in _ENVELOPE):
+        text = _ENVELOPE_STAMP.sub("", text)
+    return text[:-100] + _FOOTER_STAMP.sub("", text[-100:])
+
+
 def _bare(value: object) -> object:
+    if isinstance(value, str):
+        return _unstamped(value)
     if isinstance(value, list):
         return [_bare(each) for each in value]
     if not isinstance(value, dict) or _kind(value) == "item_reference":

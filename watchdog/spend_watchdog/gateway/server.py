@@ -61,7 +61,7 @@ async def serving(settings: ProxySettings, bridge: Bridge) -> AsyncIterator[web.
     """A protocol factory for connections to one upstream. Leaving the context cuts them off."""
     allow_many_handles()  # Each open call takes two.
     proxy = Proxy(settings, bridge)
-    handler = web.Server(proxy.handle, handler_cancellation=True, access_log=None)
+    handler = web.Server(proxy.handle, handler_cancellation=True, access_log=None, auto_decompress=False)
     async with proxy.upstream:
         try:
             yield handler

@@ -1,11 +1,10 @@
-"""The one place that requests are sent to, and the relaying of what comes back."""
+"""The one place that requests are sent to."""
 
-import asyncio
 import os
 import ssl
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from typing import Literal, cast
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -17,18 +16,18 @@ from yarl import URL
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
 from spend_watchdog.gateway import errors
-from spend_watchdog.gateway.dialects.base import Dialect
+from spend_watchdog.gateway.bodies import LARGEST_BODY, Body
+from spend_watchdog.gateway.calls import ProxySettings
+from spend_watchdog.gateway.dialects import DIALECTS
 from spend_watchdog.gateway.errors import Rejection
 from spend_watchdog.gateway.replies import ENCODINGS
 
-LARGEST_BODY = 64_000_000
-
-_HOP_BY_HOP = frozenset(
+HOP_BY_HOP = frozenset(
     {"connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "trailer", "transfer-encoding"}
     | {"upgrade"}
 )
-# The server has already unpacked a compressed request.
-_NOT_FORWARDED = _HOP_BY_HOP | {"host", "expect", "content-length", "content-encoding", "accept-encoding"}
+# A compressed request has been unpacked by now.
+_NOT_FORWARDED = HOP_BY_HOP | {"host", "expect", "content-length", "content-encoding", "accept-encoding"}
 _TIMEOUT = aiohttp.ClientTimeout(connect=30, sock_read=30 * MINUTE)  # A model may think for long, in silence.
 # Where the agent itself would have found the user's own authorities, besides SSL_CERT_FILE and SSL_CERT_DIR.
 _AUTHORITIES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE")
@@ -64,10 +63,25 @@ class NeverSent(Rejection):
     """The provider did not get the request, so it cannot have billed it."""
 
 
+class NotUpgraded(Exception):
+    """The provider refused a WebSocket. The agent should see how: after a 426, for one, Codex turns to HTTP."""
+
+    def __init__(self, reply: aiohttp.ClientResponse) -> None:
+        self.reply = reply
+
+
+class ProviderSocket(aiohttp.ClientWebSocketResponse[Literal[False]]):
+    @property
+    def headers(self) -> CIMultiDict[str]:
+        """Those of its handshake that are meant for the agent."""
+        return _without_handshake(self._response.headers)
+
+
 class Upstream:
-    def __init__(self, base_url: str, dialect: Dialect) -> None:
-        self._base = URL(base_url)
-        self._dialect = dialect
+    def __init__(self, settings: ProxySettings) -> None:
+        self._base = URL(settings.base_url)
+        self._base_path = self._base.raw_path.rstrip("/")
+        self._dialect = None if settings.intercepted else DIALECTS[settings.api]  # What adjusts paths, if anything.
         self._name = self._base.host or ""
         # Looked up once: aiohttp's `trust_env` does so for every call, and adds passwords from ~/.netrc.
         self._proxy = proxy_for(self._base)
@@ -82,47 +96,45 @@ class Upstream:
             timeout=_TIMEOUT,
             proxy=self._proxy,
             middlewares=[self._stay_here],
+            ws_response_class=ProviderSocket,  # type: ignore[arg-type]  # aiohttp's hint allows only decoded text.
         )
 
     async def __aexit__(self, *exception: object) -> None:
         await self._session.close()
 
-    async def send(self, request: web.BaseRequest, body: bytes) -> aiohttp.ClientResponse:
-        headers = _without(request.headers, _NOT_FORWARDED)
-        accepted = request.headers.get("Accept-Encoding", "")
+    async def send(self, request: web.BaseRequest, body: Body, *, unpacked: bool = False) -> aiohttp.ClientResponse:
+        """`unpacked` asks for a reply that is not compressed."""
+        headers = without(request.headers, _NOT_FORWARDED)
+        accepted = "" if unpacked else request.headers.get("Accept-Encoding", "")
         headers["Accept-Encoding"] = ", ".join(name for name in ENCODINGS if name in accepted) or "identity"
+        if body.data:
+            headers["Content-Length"] = str(len(body.data))
         try:
             return await self._session.request(
-                request.method, self._url(request), headers=headers, data=body or None, allow_redirects=False
+                request.method, self._url(request), headers=headers, data=body.payload() or None, allow_redirects=False
             )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError) as error:
             raise NeverSent(errors.UNREACHABLE, f"cannot reach {self._name}: {_why(error)}") from None
         except aiohttp.ClientError as error:
             raise Rejection(errors.UNREACHABLE, f"{self._name} did not answer: {_why(error)}") from None
 
-    async def tunnel(self, request: web.BaseRequest) -> web.StreamResponse:
-        """Pass a WebSocket through."""
-        headers = _without(request.headers, _NOT_FORWARDED | {h.lower() for h in request.headers if _is_handshake(h)})
+    async def connect(self, request: web.BaseRequest) -> ProviderSocket:
+        headers = _without_handshake(request.headers)
         offered = request.headers.get("Sec-WebSocket-Protocol", "").replace(",", " ").split()
         try:
-            far = await self._session.ws_connect(
-                self._url(request), headers=headers, protocols=offered, max_msg_size=LARGEST_BODY
+            socket = await self._session.ws_connect(
+                self._url(request), headers=headers, protocols=offered, max_msg_size=LARGEST_BODY, decode_text=False
             )
         except aiohttp.ClientError as error:
             raise Rejection(errors.UNREACHABLE, f"{self._name} opened no WebSocket: {_why(error)}") from None
-        async with far:
-            near = web.WebSocketResponse(protocols=[far.protocol] if far.protocol else (), max_msg_size=LARGEST_BODY)
-            await near.prepare(request)
-            await asyncio.gather(_pump(near, far), _pump(far, near))
-        return near
+        return cast(ProviderSocket, socket)
 
     def _url(self, request: web.BaseRequest) -> URL:
-        asked, base = request.rel_url, self._base.raw_path.rstrip("/")
-        path = (
-            asked.raw_path
-            if asked.raw_path.startswith(base + "/")
-            else self._dialect.upstream_path(asked.raw_path, base)
-        )
+        asked, path = request.rel_url, request.rel_url.raw_path
+        if self._dialect:
+            path = path.removeprefix("/v1") if path.startswith("/v1/v1/") else path
+            if not (self._base_path and path.startswith(self._base_path + "/")):
+                path = self._dialect.upstream_path(path, self._base_path)
         return URL.build(
             scheme=self._base.scheme,
             authority=self._base.raw_authority,
@@ -137,59 +149,19 @@ class Upstream:
         """`ws_connect` cannot be told not to follow a redirect."""
         response = await send(request)
         if "Upgrade" in request.headers and response.status != 101:
+            if response.status >= 400:
+                raise NotUpgraded(response)
             response.close()
             raise Rejection(errors.UNREACHABLE, f"{self._name} answered the WebSocket with HTTP {response.status}")
         return response
 
 
-class Relay:
-    """Hands one reply to the agent, chunk by chunk as it arrives."""
-
-    def __init__(self, request: web.BaseRequest, reply: aiohttp.ClientResponse) -> None:
-        self._request = request
-        self._reply = reply
-        headers = _without(reply.headers, _HOP_BY_HOP)
-        self.response = web.StreamResponse(status=reply.status, reason=reply.reason, headers=headers)
-        self.heard = False  # The agent was still there when the reply began.
-        self.broken = False  # The provider broke it off.
-
-    async def run(self, watch: Callable[[bytes], None] = lambda chunk: None) -> None:
-        """An agent that hangs up does not end this: cancel it, if the rest of the reply is not wanted."""
-        async with self._reply:
-            with suppress(ConnectionError):
-                await self.response.prepare(self._request)
-                self.heard = True
-            try:
-                async for chunk in self._reply.content.iter_any():
-                    watch(chunk)
-                    if self.heard:
-                        with suppress(ConnectionError):
-                            await self.response.write(chunk)
-            except aiohttp.ClientError:
-                self.broken = True
-                if transport := self._request.transport:
-                    transport.close()  # A proper ending would pass half a reply off as a whole one.
-
-
-_Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
-
-
-async def _pump(source: _Socket, sink: _Socket) -> None:
-    with suppress(ConnectionError):
-        async for message in source:
-            if message.type == aiohttp.WSMsgType.TEXT:
-                await sink.send_str(message.data)
-            elif message.type == aiohttp.WSMsgType.BINARY:
-                await sink.send_bytes(message.data)
-    await sink.close()
-
-
-def _without(headers: CIMultiDictProxy[str], names: frozenset[str]) -> CIMultiDict[str]:
+def without(headers: CIMultiDictProxy[str], names: frozenset[str]) -> CIMultiDict[str]:
     return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in names)
 
 
-def _is_handshake(header: str) -> bool:
-    return header.lower().startswith("sec-websocket-")
+def _without_handshake(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    return without(headers, _NOT_FORWARDED | {name for name in map(str.lower, headers) if "sec-websocket-" in name})
 
 
 def _why(error: aiohttp.ClientError) -> str:

@@ -71,11 +71,14 @@ class GatewaySettings(SourceSettings):
 
     @property
     def dialect(self) -> str:
-        return self.api or next((name for name in reversed(DIALECTS) if name in (self.upstream or "")), "openai")
+        upstream = (self.upstream or "").rstrip("/")
+        owners = (name for name, dialect in DIALECTS.items() if dialect.upstream == upstream)
+        return self.api or next(owners, "anthropic" if "anthropic" in upstream else "openai")
 
     @property
     def base_url(self) -> str:
-        return (self.upstream or DIALECTS[self.dialect].upstream).rstrip("/")
+        own, given = DIALECTS[self.dialect].upstream, (self.upstream or "").rstrip("/")
+        return own if own == f"{given}/v1" else given or own
 
     def proxy_settings(self) -> ProxySettings:
         return ProxySettings(

@@ -2,12 +2,13 @@
 
 import re
 
-from spend_watchdog.gateway.dialects import anthropic, openai
+from spend_watchdog.gateway.dialects import anthropic, gemini, openai
 from spend_watchdog.gateway.dialects.base import Dialect
 
 DIALECTS: dict[str, Dialect] = {
     "openai": openai.OpenAI(),
     "anthropic": anthropic.Anthropic(),
+    "gemini": gemini.Gemini(),
 }
 
 
@@ -16,5 +17,6 @@ def metering(path: str) -> Dialect | None:
     return next((dialect for dialect in DIALECTS.values() if re.search(dialect.metered, path)), None)
 
 
-def is_free(path: str) -> bool:
-    return any(re.search(dialect.free, path) for dialect in DIALECTS.values())
+def is_free(host_and_path: str) -> bool:
+    """Whether a POST to it costs nothing."""
+    return any(re.search(dialect.free, host_and_path) for dialect in DIALECTS.values())
