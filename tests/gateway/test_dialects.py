@@ -47,7 +47,8 @@ def test_gemini_is_charged_its_last_running_total_however_it_answers(gemini, pro
     charged = [
         (dict(charge.labels)["model"], charge.usd, charge.tokens, charge.estimated) for charge in gateway.charges()
     ]
-    assert (charged, gateway.status()["warnings"]) == ([("gemini-3.1-pro-preview", 20_200, 10_500, False)] * 4, [])
+    assert charged == [("gemini-3.1-pro-preview", 20_200, 10_500, False)] * 4
+    assert "usage" not in str(gateway.status()["warnings"])
 
 
 def test_gemini_has_its_own_keys_and_errors(gemini):

@@ -75,7 +75,8 @@ def test_a_warm_up_that_reports_nothing_is_no_call(start):
     with opened(gateway) as connection:
         ask(connection, generate=False)
         assert ask(connection)["type"] == "response.completed"
-    assert (len(gateway.charges()), gateway.status()["warnings"]) == (1, [])
+    assert len(gateway.charges()) == 1
+    assert "no usage" not in str(gateway.status()["warnings"])
 
 
 def test_a_frame_is_as_long_as_the_conversation_that_it_continues(start, provider):

@@ -24,7 +24,7 @@ _THOUGHTS = ("reasoning", "thinking", "redacted_thinking")
 _MOST_REMEMBERED = 10_000
 
 # What agents write around a tool's output. The same words within the output are the tool's own, and count.
-_HEADER = re.compile(r"(?:.{1,100}\n){1,8}?Output:")
+_HEADER = re.compile(r"(?:(?!Output:).{1,100}\n){1,8}?Output:")
 _HEADER_STAMP = re.compile(r"^(?:Chunk ID|Wall time):? .*\n", re.MULTILINE)
 _ENVELOPE = ('"wall_time_seconds":', '"metadata":{"exit_code":')
 _ENVELOPE_STAMP = re.compile(r'"(?:chunk_id|wall_time_seconds|duration_seconds)": ?(?:"\w*"|[\d.e+-]+)')
