@@ -300,8 +300,9 @@ def test_base_urls_that_are_set_become_the_upstreams():
     assert upstreams == {
         "OPENAI_BASE_URL": "https://api.openai.com/v1",
         "ANTHROPIC_BASE_URL": "https://api.anthropic.com",
+        "GOOGLE_GEMINI_BASE_URL": "https://generativelanguage.googleapis.com",
     }
-    assert environment == {"OPENAI_BASE_URL": "http://127.0.0.1:9/v1", "ANTHROPIC_BASE_URL": "http://127.0.0.1:9"}
+    assert environment == dict.fromkeys(upstreams, "http://127.0.0.1:9") | {"OPENAI_BASE_URL": "http://127.0.0.1:9/v1"}
     upstreams, environment = planned(
         OPENAI_API_BASE="https://llm.example/", HTTP_PROXY="http://p.example", NO_PROXY="a"
     )
