@@ -132,6 +132,26 @@ def test_the_text_has_a_chart_the_verdict_advice_and_the_assumptions(sim):
     assert "dry-run" not in text
 
 
+def test_someone_with_a_coding_agent_and_no_aws_is_shown_that_agent_and_nothing_of_aws(sim):
+    sim.configure(burst=BURST % "claude", daily=DAILY % "claude")
+    text = sim.run().output
+    assert "coding-agent: A coding agent with a cached context" in text
+    assert "Stopped by daily after 1h40m: $100.00 lost, against $600.00 unguarded." in text
+    assert not re.search("ec2|aws|fleet|instance", text, re.I)
+    assert list(sim.json()["scenarios"]) == ["coding-agent", "fast-loop", "fleet", "slow-burn"]
+    sim.configure(gpus=GPUS)
+    assert re.findall(r"(?m)^([a-z-]+): ", sim.run().output) == ["fleet"]
+
+
+def test_one_agents_target_does_not_stop_another_agent(sim):
+    targets = {name: f"{{type: process, name: {name}}}" for name in ("claude", "codex")}
+    sim.configure(targets=targets, burst="sources: claude, spend: $50, within: 10m, stop: codex")
+    assert not sim.one("fast-loop")["stopped"]
+    sim.configure(targets=targets, burst="sources: [claude, codex], spend: $50, within: 10m, stop: [claude, codex]")
+    assert sim.loss("fast-loop") == 50.7
+    assert re.findall(r"(?:Seen by|Target) (\w+)", sim.run("fast-loop").output) == ["codex", "codex"]
+
+
 def test_dry_run_gives_the_figures_of_enforce_and_says_so(sim):
     sim.configure("mode: dry-run", burst=BURST % "gate")
     assert sim.loss("fast-loop") == 49.86

@@ -113,6 +113,10 @@ class SourceSettings(Part):
     def sees(self, provider: Provider) -> bool:
         return provider in self.providers
 
+    def agent_program(self) -> str | None:
+        """The one program whose calls it sees, if it reads an agent's own logs."""
+        return None
+
     def only_regions(self) -> tuple[str, ...]:
         """The regions that it is limited to, if any."""
         return ()

@@ -59,7 +59,8 @@ class Case:
         seen = [f"{name} ({_timing(source)})" for name, source in self.sources.items()]
         seen_by = f"Seen by {', '.join(seen)}." if seen else "No rule sees it."
         yield f"Spent at {self.provider}. {seen_by}"
-        for name, target in self.targets.items():
+        effective = {name: target for name, target in self.targets.items() if target.ends}
+        for name, target in (effective or self.targets).items():
             grace = f", after {duration(target.grace)} of grace" if target.grace else ""
             condition = f", if {target.condition}" if target.condition else ""
             yield f"Target {name} {target.does}{grace}{condition}."
@@ -81,6 +82,15 @@ def watched(config: Config) -> list[Provider]:
     return [*models, "ec2"] if any(source.sees("ec2") for source in sources) else models
 
 
+def usual_scenarios(config: Config) -> list[str]:
+    """The built-in ones that this config is meant to meet."""
+    providers = watched(config)
+    has_agent = any(config.sources[name].agent_program() for rule in config.rules.values() for name in rule.sources)
+    has_models = providers != ["ec2"]
+    fits = {"coding-agent": has_agent, "fast-loop": has_models, "fleet": "ec2" in providers, "slow-burn": has_models}
+    return [name for name in fits if fits[name]]
+
+
 def cases_of(config: Config, scenario: Scenario) -> Iterator[Case]:
     """One for each provider and account at which the agent could be spending. There is always one."""
     models = [provider for provider in watched(config) if provider != "ec2"] or MODEL_PROVIDERS[:1]
@@ -96,9 +106,13 @@ def cases_of(config: Config, scenario: Scenario) -> Iterator[Case]:
 
 
 def _seeing(able: Mapping[str, SourceSettings], chosen: SourceSettings) -> tuple[str, ...]:
-    """Two sources of one type are two accounts or two logs, and the agent spends in only one of them."""
-    used = {source.type: source for source in [*reversed([*able.values()]), chosen]}
-    return tuple(name for name, source in able.items() if source.is_same(used[source.type]))
+    """Two sources of one kind are two accounts or two logs, and the agent spends in only one of them."""
+
+    def kind(source: SourceSettings) -> str:
+        return "an agent's logs" if source.agent_program() else source.type
+
+    used = {kind(source): source for source in [*reversed([*able.values()]), chosen]}
+    return tuple(name for name, source in able.items() if source.is_same(used[kind(source)]))
 
 
 def _case(

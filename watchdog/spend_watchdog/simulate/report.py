@@ -1,6 +1,6 @@
 """Results as lines of text, and as JSON."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from spend_watchdog.config.settings import Config
@@ -12,12 +12,6 @@ from spend_watchdog.simulate.ceilings import Ceilings, ceilings
 from spend_watchdog.simulate.play import Event, Result
 from spend_watchdog.simulate.scenario import steady
 from spend_watchdog.simulate.spending import total
-
-ASSUMED = (
-    "Each scenario starts at midnight with nothing else spent, where it is least guarded. Nobody steps in.",
-    "A source has its typical delay and sees only spend of its kind. On a bad day it is later.",
-    "A target selects the agent and works at once, but ends only what it can: killing a process stops no instance.",
-)
 
 _WIDTH, _HEIGHT = 56, 5
 _FIRST_EVENTS = 30
@@ -65,6 +59,13 @@ def outcome(case: Case, result: Result) -> Iterator[str]:
     if advice := advise(case, result):
         yield f"To cut it most: {advice.text}. The loss is then {dollars(advice.loss)}."
     yield from case.assumptions()
+
+
+def assumed(cases: Iterable[Case]) -> Iterator[str]:
+    yield "Each scenario starts at midnight with nothing else spent, where it is least guarded. Nobody steps in."
+    yield "A source has its typical delay and sees only spend of its kind. On a bad day it is later."
+    example = ": killing a process stops no instance" if any(case.provider == "ec2" for case in cases) else ""
+    yield f"A target selects the agent and works at once, but ends only what it can{example}."
 
 
 def timeline(case: Case, result: Result) -> Iterator[str]:

@@ -18,7 +18,7 @@ from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
 from spend_watchdog.core.state import Hold
 from spend_watchdog.host import cgroups, pidfile, processes
-from spend_watchdog.host.names import is_owners_command, label, names_of
+from spend_watchdog.host.names import AGENTS, is_owners_command, label, names_of
 from spend_watchdog.host.processes import ProcessInfo, Table
 from spend_watchdog.host.tree import Tree, not_permitted
 from spend_watchdog.store import folder
@@ -80,6 +80,9 @@ class ProcessSettings(TargetSettings):
             yield f"target {name} selects every process of user {self.user}, login shells included"
 
     def effect(self, agent: Runaway, config: Config) -> Effect:
+        programs = {source.agent_program() for source in agent.sources} - {None}
+        if programs and self.name in AGENTS and self.name not in programs:
+            return Effect()
         return super().effect(agent, config)._replace(grace=self.grace)
 
     def needs(self, name: str) -> Needs:

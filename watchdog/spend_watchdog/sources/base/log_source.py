@@ -65,6 +65,9 @@ class AgentSettings(LogSettings):
         found = f"{{type}} logs in {' and '.join(map(str, homes))}"
         return Suggestion("{type}", {"path": homes}, remark, found, group="logs", programs=[cls.format.program])
 
+    def agent_program(self) -> str:
+        return self.format.program
+
     def homes(self) -> list[Path]:
         return list(self.path) or self.format.homes(Path.home())
 
