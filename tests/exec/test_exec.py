@@ -7,53 +7,18 @@ import signal
 import subprocess
 import sys
 import termios
-import textwrap
 from contextlib import suppress
 
 import psutil
 import pytest
 
-from spend_watchdog.core.errors import Refusal
 from spend_watchdog.demo.loopback import Response
-from spend_watchdog.exec.plan import Limits, config_for, pointed_at
+from spend_watchdog.exec.outside import handoff_in
 from tests.support import fast_loop
 from tests.support.host import PROGRAM, eventually
 
 FAST_LOOP = [sys.executable, "-S", fast_loop.__file__]
-PRELUDE = f"""\
-import os, signal, subprocess, sys, time
-sys.path.insert(0, {os.path.dirname(fast_loop.__file__)!r})
-from fast_loop import call
-def ask(): return call("gpt-4-turbo", [{{"role": "user", "content": "Hi"}}])
-"""
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs a subreaper")
-
-
-class Exec:
-    def __init__(self, host, provider):
-        self.host = host
-        self.env = {"OPENAI_BASE_URL": f"{provider.url}/v1", "ANTHROPIC_BASE_URL": provider.url}
-        self.env |= {"OPENAI_API_KEY": "dummy", "ANTHROPIC_API_KEY": "dummy", "LANGSMITH_TRACING": "false"}
-
-    def script(self, code):
-        path = self.host.folder / self.host.agent
-        path.write_text(PRELUDE + textwrap.dedent(code))
-        return [sys.executable, "-u", str(path)]
-
-    def start(self, flags, command, **options):
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL} | options
-        line = [*PROGRAM, "exec", *flags.split(), "--", *command]
-        return self.host.spawn(line, self.env, text=True, **options)
-
-    def __call__(self, flags, command, **options):
-        process = self.start(flags, command, **options)
-        self.out, self.err = process.communicate(timeout=100)
-        return process.returncode
-
-
-@pytest.fixture
-def run(host, provider):
-    return Exec(host, provider)
 
 
 @pytest.mark.parametrize("shape", ["threads", "processes", "subprocesses", "threads --swallow", "threads --short"])
@@ -281,6 +246,7 @@ def test_a_config_lends_its_alerts_and_prices_and_nothing_else(run, host, provid
         ("--time 30", ["true"], 2, "needs a unit"),
         ("--spend 0", ["true"], 2, "more than zero"),
         ("--spend 1", [], 2, "COMMAND"),
+        ("--host 10.0.0.1", ["true"], 2, "is not the name of an HTTPS host"),
     ],
 )
 def test_mistakes_get_a_message(run, flags, command, status, message):
@@ -289,24 +255,85 @@ def test_mistakes_get_a_message(run, flags, command, status, message):
     assert "Traceback" not in run.err
 
 
-def planned(**environment):
-    config = config_for(Limits({"spend": 1}, None, 5, False), environment, None)
-    upstreams = {name: source.base_url for name, source in config.sources.items()}
-    return upstreams, pointed_at(dict.fromkeys(config.sources, 9), config, environment)
+def test_a_warning_is_shown_while_the_command_still_runs(run):
+    agent = """
+        call("brand-new", [{"role": "user", "content": "Hi"}])
+        sys.stdin.read()
+    """
+    process = run.start("--spend 50", run.script(agent), stdin=subprocess.PIPE)
+    assert process.stderr.readline().startswith("spend-watchdog: no price is known for model brand-new")
+    assert "no price" not in process.communicate(timeout=60)[1]
 
 
-def test_base_urls_that_are_set_become_the_upstreams():
-    upstreams, environment = planned(OPENAI_BASE_URL="")
-    assert upstreams == {
-        "OPENAI_BASE_URL": "https://api.openai.com/v1",
-        "ANTHROPIC_BASE_URL": "https://api.anthropic.com",
-        "GOOGLE_GEMINI_BASE_URL": "https://generativelanguage.googleapis.com",
-    }
-    assert environment == dict.fromkeys(upstreams, "http://127.0.0.1:9") | {"OPENAI_BASE_URL": "http://127.0.0.1:9/v1"}
-    upstreams, environment = planned(
-        OPENAI_API_BASE="https://llm.example/", HTTP_PROXY="http://p.example", NO_PROXY="a"
-    )
-    assert upstreams["OPENAI_API_BASE"] == upstreams["OPENAI_BASE_URL"] == "https://llm.example"
-    assert (environment["OPENAI_API_BASE"], environment["no_proxy"]) == ("http://127.0.0.1:9", "a,127.0.0.1")
-    with pytest.raises(Refusal, match="ANTHROPIC_BASE_URL is not a URL"):
-        planned(ANTHROPIC_BASE_URL="localhost:4000")
+def test_after_a_full_screen_agent_is_killed_the_terminal_is_given_back_before_the_summary(run):
+    agent = """
+        import tty
+        tty.setraw(0)
+        print("\\x1b[?1049h\\x1b[?25l\\x1b[?1000h")
+        ask()
+        time.sleep(300)
+    """
+    terminal = Terminal(run)
+    terminal.type(" ".join([*PROGRAM, "exec", "--calls", "1", "--", *run.script(agent), "\n"]), "\x1b[?1049h")
+    for expected in ("\x1b[?1049l", "\x1b[?25h", "calls tripped: 1 of 1", "killed 1 process", "spent $0.8"):
+        terminal.type("", expected)
+    assert termios.tcgetattr(terminal.master)[3] & termios.ECHO
+    os.close(terminal.master)
+
+
+def test_a_subscriptions_dollars_are_marked_as_api_prices(run):
+    agent = """
+        from urllib.request import Request, urlopen
+        body = b'{"model": "claude-sonnet-4-6", "max_tokens": 2000, "messages": []}'
+        login = {"Authorization": "Bearer sk-ant-oat01-dummy"}
+        urlopen(Request(os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", body, login)).read()
+    """
+    assert run("--spend 5", run.script(agent)) == 0
+    assert "at API prices on 1 call" in run.err
+
+
+def test_a_long_tool_result_is_cut_and_a_long_prompt_is_refused(run, provider):
+    agent = """
+        call("gpt-4-turbo", [{"role": "tool", "tool_call_id": "1", "content": "word " * 4000}])
+        call("gpt-4-turbo", [{"role": "user", "content": "word " * 40_000}])
+    """
+    assert run("--spend 50 --max-tool-output 100 --max-input-tokens 20k", run.script(agent)) == 1
+    [(_, _, _, body)] = provider.requests
+    assert len(body) < 1500
+    assert "refused a call whose context is over 20,000 tokens" in run.err
+
+
+@pytest.fixture
+def docker(run, tmp_path):
+    """Not the real one. Like it, it only waits while the work goes on elsewhere."""
+    path = tmp_path / "docker"
+    path.write_text("#!/bin/sh\necho started\nsleep 300\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+def test_a_command_that_hands_its_work_to_a_service_is_not_started(run, docker):
+    assert run("--spend 5", [docker, "run", "agent"]) == 2
+    assert run.out == ""
+    assert "`docker run` hands its work to a service" in run.err
+    assert "inside the container" in run.err
+
+
+def test_no_stop_is_reported_for_work_that_a_script_has_handed_to_a_service(run, docker):
+    assert run("--time 2s", ["sh", "-c", f"{docker} run agent; true"]) == 3
+    assert "NOT STOPPED: what `docker run` started may still be running" in run.err
+    assert "killed" not in run.err
+
+
+@pytest.mark.parametrize(
+    ("line", "command"),
+    [
+        ("sudo docker compose -f agents.yml up", "docker up"),
+        ("node /usr/bin/codex --remote=ws://localhost:1", "codex --remote"),
+        ("claude work --bg", "claude --bg"),
+        ("docker build .", None),
+        ("grep -r docker run", None),
+    ],
+)
+def test_a_handoff_is_known_by_its_command_line(line, command):
+    assert getattr(handoff_in(line.split()), "command", None) == command

@@ -1,19 +1,22 @@
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
 from spend_watchdog.config.values import parse_count, parse_duration, parse_interval, parse_money
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import Measure
+from spend_watchdog.exec.hosts import parse_host
+
+T = TypeVar("T")
 
 
-def _typed(parse: Callable[[str], float]) -> Callable[[str], float]:
+def _typed(parse: Callable[[str], T]) -> Callable[[str], T]:
     """Flags are read as the config reads the same values."""
 
-    def convert(text: str) -> float:
+    def convert(text: str) -> T:
         try:
             return parse(text.strip())
         except ValueError as error:
@@ -31,6 +34,17 @@ def _typed(parse: Callable[[str], float]) -> Callable[[str], float]:
 @click.option(
     "--grace", type=_typed(parse_duration), default="5s", metavar="DURATION", help="From SIGTERM to the kill (5s)."
 )
+@click.option("--max-input-tokens", type=_typed(parse_count), metavar="N", help="Refuse a call with a longer context.")
+@click.option(
+    "--max-tool-output",
+    type=_typed(parse_count),
+    metavar="N",
+    help="Cut the middle out of a tool result over N tokens.",
+)
+@click.option(
+    "--host", "hosts", type=_typed(parse_host), multiple=True, metavar="HOST", help="Meter this HTTPS host too."
+)
+@click.option("--no-intercept", is_flag=True, help="Set only the base URLs, and no proxy or certificate.")
 @click.option("--allow-unmetered", is_flag=True, help="Let calls through whose cost cannot be counted, such as images.")
 @click.option(
     "-c",
@@ -45,35 +59,29 @@ def command(
     spend: int | None,
     tokens: int | None,
     calls: int | None,
-    time: float | None,
     repeats: int | None,
-    grace: float,
-    allow_unmetered: bool,
+    no_intercept: bool,
     path: Path | None,
     argv: tuple[str, ...],
+    **options: Any,
 ) -> None:
     """Run one agent inside the limits given. Needs no config.
 
-    OPENAI_BASE_URL and ANTHROPIC_BASE_URL point the agent at a gateway, which refuses the call that
-    would pass a limit. The agent and all that it started are then stopped, and the exit status is 3.
-    Otherwise it is the agent's own.
+    The agent's calls to model providers go through a proxy, which refuses the one that would pass a
+    limit. The agent and all that it started are then stopped, and the exit status is 3. Otherwise it
+    is the agent's own. Connections to other hosts are not decrypted.
 
     \b
-    Example:
+    Examples:
+      spend-watchdog exec --spend 2 -- codex
       spend-watchdog exec --spend 50 --calls 200 --time 1h -- python agent.py
     """
     from spend_watchdog.exec.child import exit_as
-    from spend_watchdog.exec.plan import Limits, config_for
+    from spend_watchdog.exec.plan import Flags, config_for
     from spend_watchdog.exec.session import run
 
     given: dict[Measure, int | None] = {"spend": spend, "tokens": tokens, "calls": calls, "repeats": repeats}
-    limits = Limits({measure: limit for measure, limit in given.items() if limit}, time, grace, allow_unmetered)
-    config = config_for(limits, os.environ, path)
-    if not limits.amounts and not time:
-        _say("no limit was given, so calls are only counted")
-    exit_as(run(config, argv, time, _say))
-
-
-def _say(text: str) -> None:
-    with suppress(OSError):  # A terminal that has gone is no reason to leave the agent running.
-        click.echo(f"spend-watchdog: {safe(text)}", err=True)
+    flags = Flags({measure: limit for measure, limit in given.items() if limit}, intercept=not no_intercept, **options)
+    if flags.hosts and no_intercept:
+        raise click.UsageError("--host is metered by the proxy that --no-intercept turns off. Leave one of them out")
+    exit_as(run(config_for(flags, os.environ, path), flags, argv))

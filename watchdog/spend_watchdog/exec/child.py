@@ -10,7 +10,6 @@ import select
 import signal
 import subprocess
 import sys
-import termios
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -18,11 +17,11 @@ from typing import NoReturn
 
 import psutil
 
+from spend_watchdog.exec.terminal import in_foreground
 from spend_watchdog.host import children
 
 _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "TSTP")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_STDIN = 0
 
 _prctl: Callable[..., int] = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
 
@@ -37,7 +36,6 @@ class Child:
 
     def start(self, argv: Sequence[str], env: Mapping[str, str], post: Callable[[Callable[[], None]], None]) -> None:
         """Raises OSError if it cannot be started. Signals are dealt with in calls given to `post`."""
-        self._terminal = termios.tcgetattr(_STDIN) if os.isatty(_STDIN) else None
         self._group.watch()
         for number in (signal.Signals[f"SIG{name}"] for name in _PASSED_ON):
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup: the command inherits that.
@@ -57,12 +55,6 @@ class Child:
                 with suppress(ChildProcessError):
                     os.waitpid(pid, os.WNOHANG)
 
-    def restore_terminal(self) -> None:
-        """A killed program cannot switch the echo back on."""
-        if self._terminal and _has_terminal():
-            with suppress(termios.error):
-                termios.tcsetattr(_STDIN, termios.TCSANOW, self._terminal)
-
     def _pass_on(self, number: int) -> None:
         if self.status is not None:
             self.interrupted = True
@@ -78,7 +70,7 @@ class Child:
         if pid and not os.WIFSTOPPED(status):
             self.status = self._process.returncode = os.waitstatus_to_exitcode(status)
         # A SIGSTOP away from a terminal is someone's pause of that one process, and they will not continue this one.
-        elif pid and self.follows_stops and (os.WSTOPSIG(status) != signal.SIGSTOP or _has_terminal()):
+        elif pid and self.follows_stops and (os.WSTOPSIG(status) != signal.SIGSTOP or in_foreground()):
             _raise_unhandled(signal.SIGTSTP if os.WSTOPSIG(status) == signal.SIGSTOP else os.WSTOPSIG(status))
             with suppress(PermissionError):
                 os.kill(pid, signal.SIGCONT)
@@ -97,12 +89,6 @@ def _raise_unhandled(number: int) -> None:
     handler = None if number == signal.SIGKILL else signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
     signal.signal(number, handler)
-
-
-def _has_terminal() -> bool:
-    with suppress(OSError):
-        return os.tcgetpgrp(_STDIN) == os.getpgrp()
-    return False
 
 
 class _GroupSignals:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
@@ -13,35 +12,58 @@ from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.rules import WHOLE_RUN, Rule
 from spend_watchdog.core.units import HOUR, Measure
 from spend_watchdog.exec.descendants import DescendantsSettings
+from spend_watchdog.exec.environment import users_proxy
+from spend_watchdog.exec.hosts import Host
+from spend_watchdog.exec.intercept import InterceptSettings
 from spend_watchdog.gateway.dialects import DIALECTS
 from spend_watchdog.sources.gateway import LOOPBACK, Address, GatewaySettings
 
 TARGET = "agent"
+PROXY = "HTTPS_PROXY"
 
 _REPEATS_WITHIN = HOUR
 
 
 @dataclass(frozen=True)
-class Limits:
-    amounts: Mapping[Measure, int]
-    time: float | None
-    grace: float
-    allow_unmetered: bool
+class Flags:
+    limits: Mapping[Measure, int]
+    time: float | None = None
+    grace: float = 5
+    allow_unmetered: bool = False
+    intercept: bool = True
+    hosts: tuple[Host, ...] = ()
+    max_input_tokens: int | None = None
+    max_tool_output: int | None = None
+
+    @property
+    def strict(self) -> bool:
+        """Whether work that goes round the meter is refused. Otherwise it only gets a warning."""
+        return bool(self.limits) and self.intercept and not self.allow_unmetered
 
 
-def config_for(limits: Limits, environment: Mapping[str, str], file: Path | None) -> Config:
-    """Each gateway is named after the variable that will point at it."""
+def config_for(flags: Flags, environment: Mapping[str, str], file: Path | None) -> Config:
+    """Each source is named after the variable that will point at it."""
     config = load_for_exec(file) if file else Config(None, Path(), {}, {})
-    # A call of unknown cost can still be counted, so only these two limits have to refuse it.
-    unmetered = limits.allow_unmetered or not limits.amounts.keys() & {"spend", "tokens"}
-    sources = {}
+    shared = {
+        "listen": Address(LOOPBACK, 0),
+        # A call of unknown cost can still be counted, so only these two limits have to refuse it.
+        "allow_unmetered": flags.allow_unmetered or not flags.limits.keys() & {"spend", "tokens"},
+        "max_input_tokens": flags.max_input_tokens,
+        "max_tool_output": flags.max_tool_output,
+    }
+    sources: dict[str, GatewaySettings] = {}
     for api, dialect in DIALECTS.items():
-        names = dialect.variables
-        given = {name: url for name in names if (url := environment.get(name, "").strip())}
-        for name, url in given.items():
-            sources[name] = _gateway(name, api, url, unmetered)
-        if names[0] not in given:
-            sources[names[0]] = _gateway(names[0], api, next(iter(given.values()), dialect.upstream), unmetered)
+        given = {name: url for name in dialect.variables if (url := environment.get(name, "").strip())}
+        if dialect.variables_are_safe:
+            given.setdefault(dialect.variables[0], next(iter(given.values()), dialect.upstream))
+        sources |= {name: _gateway(name, api, url, shared) for name, url in given.items()}
+    cautions = []
+    if flags.intercept and _has_socks_proxy(environment):
+        cautions.append("only calls to the base URLs are metered, since exec cannot pass others on to a SOCKS proxy")
+    elif flags.intercept:
+        sources[PROXY] = InterceptSettings(type="gateway", more_hosts=flags.hosts).model_copy(update=shared)
+    if not flags.limits and not flags.time:
+        cautions.append("no limit was given, so calls are only counted")
     rules: dict[str, Rule] = {
         measure: Rule(
             name=measure,
@@ -52,33 +74,22 @@ def config_for(limits: Limits, environment: Mapping[str, str], file: Path | None
             stop=(TARGET,),
             alert=tuple(config.alerts),
         )
-        for measure, limit in limits.amounts.items()
+        for measure, limit in flags.limits.items()
     }
-    targets = {TARGET: DescendantsSettings.model_construct(type="process", grace=limits.grace)}
-    return replace(config, sources=sources, rules=rules, targets=targets)
+    targets = {TARGET: DescendantsSettings.model_construct(type="process", grace=flags.grace)}
+    return replace(config, sources=sources, rules=rules, targets=targets, cautions=tuple(cautions))
 
 
-def pointed_at(ports: Mapping[str, int], config: Config, environment: Mapping[str, str]) -> dict[str, str]:
-    """The command's environment."""
-    changed = dict(environment)
-    for name, settings in config.sources.items():
-        assert isinstance(settings, GatewaySettings)
-        versioned = settings.dialect == "openai" and urlsplit(settings.base_url).path
-        changed[name] = f"http://{LOOPBACK}:{ports[name]}" + ("/v1" if versioned else "")
-    if any(environment.get(name) for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")):
-        # A proxy elsewhere cannot reach this host's loopback. The gateway goes through it instead.
-        direct = environment.get("no_proxy") or environment.get("NO_PROXY")
-        if direct != "*":
-            changed["no_proxy"] = changed["NO_PROXY"] = f"{direct},{LOOPBACK}" if direct else LOOPBACK
-    return changed
+def _has_socks_proxy(environment: Mapping[str, str]) -> bool:
+    return any(users_proxy(scheme, environment).lower().startswith("socks") for scheme in ("https", "http"))
 
 
-def _gateway(variable: str, api: str, url: str, unmetered: bool) -> GatewaySettings:
+def _gateway(variable: str, api: str, url: str, shared: Mapping[str, object]) -> GatewaySettings:
     try:
         settings = GatewaySettings.model_validate({"type": "gateway", "api": api, "upstream": url})
     except ValidationError:
         raise Refusal(f"{variable} is not a URL that starts with https:// or http://") from None
-    settings = settings.model_copy(update={"listen": Address(LOOPBACK, 0), "allow_unmetered": unmetered})
+    settings = settings.model_copy(update=shared)
     for _, mistake in settings.mistakes(variable, Config(None, Path(), {}, {})):
         raise Refusal(f"{variable} {mistake}")
     return settings

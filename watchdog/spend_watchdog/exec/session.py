@@ -1,12 +1,16 @@
 """The engine's loop, for as long as one command runs."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+import re
+import signal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.errors import Failure
+from spend_watchdog.core.errors import Failure, Refusal
 from spend_watchdog.core.ports import Outcome, Sweep, Target
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.state import Incident
@@ -17,31 +21,62 @@ from spend_watchdog.daemon.snapshot import snapshot
 from spend_watchdog.engine import messages
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.engine.listeners import Listeners
+from spend_watchdog.exec import outside
 from spend_watchdog.exec.child import Child
-from spend_watchdog.exec.plan import TARGET, pointed_at
-from spend_watchdog.sources.gateway import Gateway
+from spend_watchdog.exec.environment import base_url, round_users_proxy
+from spend_watchdog.exec.intercept import Interceptor
+from spend_watchdog.exec.plan import PROXY, TARGET, Flags
+from spend_watchdog.exec.terminal import Terminal
+from spend_watchdog.sources.gateway import Gateway, GatewaySettings
 from spend_watchdog.store.store import Store
 
 _TICK = 0.1
+_LOOK_EVERY = 0.5
 _TIME_TO_FINISH = 2  # The answer that uses up a limit is paid for, and may be the last that the command needs.
 _WAIT_FOR_ALERTS = 20
 _CROSSED, _NOT_RUNNABLE, _NOT_FOUND = 3, 126, 127
 
 
-def run(config: Config, argv: Sequence[str], time_limit: float | None, say: Callable[[str], None]) -> int:
+def run(config: Config, flags: Flags, argv: Sequence[str]) -> int:
     """Gives the status to end with: negative for a signal."""
-    runtime, store, child = LiveRuntime(), Store.open(None, writable=True), Child()
+    if flags.strict:
+        outside.refuse_handoff(argv)
+    runtime, store, child, terminal = LiveRuntime(), Store.open(None, writable=True), Child(), Terminal()
     listeners, target = Listeners(runtime), config.targets[TARGET].build(config)
-    with closing(runtime), closing(Engine(config, store, runtime, listeners, leeway=_TIME_TO_FINISH)) as engine:
+    engine = Engine(config, store, runtime, listeners, leeway=_TIME_TO_FINISH)
+    sources = {name: listeners.build(name, settings, config) for name, settings in config.sources.items()}
+    gateways = {name: source for name, source in sources.items() if isinstance(source, Gateway)}
+    with closing(runtime), closing(engine), _certificate_folder(config) as folder:
         # The command starts up while the gateways do, and its first call waits in their backlog.
-        gateways = {name: listeners.build(name, settings, config) for name, settings in config.sources.items()}
-        ports = {name: each.bind().getsockname()[1] for name, each in gateways.items() if isinstance(each, Gateway)}
+        environment = _environment(config, gateways, Path(folder))
+        session = _Session(config, engine, store, runtime, child, terminal, target, list(gateways.values()))
+        session.warn(config.cautions)
+        session.note_handoffs(filter(None, [outside.handoff_in(argv)]))
+        terminal.save()
         try:
-            child.start(argv, pointed_at(ports, config, os.environ), runtime.post)
+            child.start(argv, environment, runtime.post)
         except OSError as error:
-            say(f"cannot run {argv[0]}: {error.strerror}")
+            terminal.say(f"cannot run {argv[0]}: {error.strerror}")
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
-        return _Session(config, engine, store, runtime, child, say).watch(time_limit, target)
+        return session.watch(flags.time)
+
+
+def _certificate_folder(config: Config) -> AbstractContextManager[str]:
+    try:
+        return TemporaryDirectory(prefix="spend-watchdog-") if PROXY in config.sources else nullcontext("")
+    except OSError:
+        raise Refusal("no temporary folder can take the certificates. Set TMPDIR, or add --no-intercept") from None
+
+
+def _environment(config: Config, gateways: Mapping[str, Gateway], folder: Path) -> dict[str, str]:
+    environment = os.environ | round_users_proxy(os.environ)
+    for name, gateway in gateways.items():
+        if isinstance(gateway, Interceptor):
+            folder.chmod(0o755)  # It holds nothing secret, and the command may switch to another user.
+            environment = outside.KEEP_INSIDE | environment | gateway.prepare(os.environ, folder)
+        elif isinstance(settings := config.sources[name], GatewaySettings):
+            environment[name] = base_url(settings, gateway.bind().getsockname()[1])
+    return environment
 
 
 @dataclass
@@ -51,10 +86,14 @@ class _Session:
     store: Store  # Only the engine writes to it.
     runtime: LiveRuntime
     child: Child
-    say: Callable[[str], None]
-    last_reaped: float = 0
+    terminal: Terminal
+    target: Target
+    gateways: list[Gateway]
+    _last_look: float = 0
+    _warned: set[str] = field(default_factory=set)
+    _handoffs: set[outside.Handoff] = field(default_factory=set)
 
-    def watch(self, time_limit: float | None, target: Target) -> int:
+    def watch(self, time_limit: float | None) -> int:
         began, incidents = self.runtime.monotonic(), self.store.state.incidents
         deadline = began + (time_limit or float("inf"))
         self.engine.start()
@@ -68,16 +107,26 @@ class _Session:
         if reported := incidents[:1]:
             self._wait_for_stop(incidents[0])
         else:
-            self._end_leftovers(target)
+            self.terminal.restore(killed=self.child.status == -signal.SIGKILL)
+            self._end_leftovers()
         self.engine.close()
         self._turn(0)
-        for warning in snapshot(self.engine, running=True).warnings:
-            self.say(warning.partition(": ")[2])
+        self._look_around()
         for incident in incidents[len(reported) :]:
-            self.say(incident.headline)
+            self.terminal.say(incident.headline)
         self._sum_up(round(self.runtime.monotonic() - began, 1))
         self._deliver_alerts()
         return _CROSSED if incidents or self.child.status is None else self.child.status
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        for text in warnings:
+            if text not in self._warned:
+                self._warned.add(text)
+                self.terminal.say(text)
+
+    def note_handoffs(self, found: Iterable[outside.Handoff]) -> None:
+        self._handoffs.update(found)
+        self.warn(map(str, self._handoffs))
 
     def _until(self, done: Callable[[], bool]) -> None:
         while not done():
@@ -86,22 +135,32 @@ class _Session:
     def _turn(self, timeout: float) -> None:
         self.runtime.turn(timeout)
         self.engine.step()
-        if (now := self.runtime.monotonic()) > self.last_reaped + 1:
-            self.last_reaped = now
-            self.child.reap_orphans()
+        if self.runtime.monotonic() > self._last_look + _LOOK_EVERY:
+            self._look_around()
+
+    def _look_around(self) -> None:
+        """What is too slow to do for every call."""
+        self._last_look = self.runtime.monotonic()
+        self.child.reap_orphans()
+        self.note_handoffs(outside.running_handoffs())
+        # The user did not name the sources, so their names would mean nothing.
+        self.warn(re.sub(r"^source \w+: ", "", text) for text in snapshot(self.engine, running=True).warnings)
 
     def _wait_for_stop(self, incident: Incident) -> None:
         self.engine.refuse_calls(incident.headline)
-        self.say(incident.headline)
+        self.terminal.say(incident.headline)
         self._turn(0)
         self._until(lambda: incident.stops[TARGET].state != "stopping")
-        self.child.restore_terminal()
-        if (stop := incident.stops[TARGET]).count or stop.problems:
-            self.say(messages.stop_line(TARGET, stop).removesuffix(" Retrying."))
+        self.terminal.restore(killed=True)
+        # Killing a client does not stop the work that it has handed over, so that is no stop to report.
+        if (stop := incident.stops[TARGET]).problems or (stop.count and not self._handoffs):
+            self.terminal.say(messages.stop_line(TARGET, stop).removesuffix(" Retrying."))
+        for handoff in sorted(self._handoffs):
+            self.terminal.say(f"NOT STOPPED: what `{handoff.command}` started may still be running, and spending")
 
-    def _end_leftovers(self, target: Target) -> None:
+    def _end_leftovers(self) -> None:
         """Nothing could hold them to the limits once the gateways are gone."""
-        results: list[Outcome | Failure] = []
+        target, results = self.target, list[Outcome | Failure]()
         if not (resources := target.find(Sweep()).resources):
             return
         self.runtime.start("leftovers", lambda: target.stop(resources, Sweep()), results.append, target.deadline)
@@ -109,20 +168,27 @@ class _Session:
         outcome = Outcome(survivors=[str(results[0])]) if isinstance(results[0], Failure) else results[0]
         if outcome.stopped:
             count = counted(len(outcome.stopped), *target.nouns)
-            self.say(f"ended {count} that the command left running ({listed(outcome.stopped)})")
+            self.terminal.say(f"ended {count} that the command left running ({listed(outcome.stopped)})")
         for survivor in outcome.survivors:
-            self.say(f"NOT STOPPED: {survivor}")
+            self.terminal.say(f"NOT STOPPED: {survivor}")
 
     def _sum_up(self, took: float) -> None:
         charges = [entry.charge for name in self.config.sources for entry in self.store.ledger.entries(name, 0)]
         if not charges and not any(incident.rule in self.config.rules for incident in self.store.state.incidents):
-            self.say("no call came through, so nothing was metered. An agent that ignores its base URL is not held")
+            advice = "If the agent uses a provider that exec does not know, name it with --host"
+            if PROXY not in self.config.sources:
+                advice = "An agent that ignores OPENAI_BASE_URL and ANTHROPIC_BASE_URL is not held to these limits"
+            self.terminal.say(f"no call came through, so nothing was metered. {advice}")
             return
         spent = dollars(sum(charge.usd for charge in charges))
+        if any(gateway.bridge and gateway.bridge.subscription for gateway in self.gateways):
+            spent += " at API prices"
         if any(charge.estimated for charge in charges):
             spent += " (partly estimated)"
         calls, tokens = sum(charge.calls for charge in charges), sum(charge.tokens for charge in charges)
-        self.say(f"spent {spent} on {counted(calls, 'call')} and {counted(tokens, 'token')} in {duration(took)}")
+        self.terminal.say(
+            f"spent {spent} on {counted(calls, 'call')} and {counted(tokens, 'token')} in {duration(took)}"
+        )
 
     def _deliver_alerts(self) -> None:
         give_up = self.runtime.monotonic() + _WAIT_FOR_ALERTS
@@ -136,4 +202,4 @@ class _Session:
         self._until(done)
         for name, channel in snapshot(self.engine, running=True).alerts.items():
             if channel.error or channel.waiting:
-                self.say(f"alert {name} was not delivered: {channel.error or 'no answer in time'}")
+                self.terminal.say(f"alert {name} was not delivered: {channel.error or 'no answer in time'}")

@@ -1,0 +1,212 @@
+"""The proxy of `exec`, with real clients and TLS servers on loopback."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import zipfile
+from base64 import b64encode
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.exec import servers
+from tests.support.host import PROGRAM
+
+POST = """
+import json, urllib.request
+def post(origin, path="/v1/chat/completions"):
+    body = {"model": "gpt-4-turbo", "max_tokens": 1500, "messages": [{"role": "user", "content": "secret"}]}
+    return urllib.request.urlopen(origin + path, json.dumps(body).encode()).read()
+"""
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch, tmp_path):
+    """Without this machine's own proxies, certificates and package settings."""
+    for name in list(os.environ):
+        if any(word in name.upper() for word in ("PROXY", "CERT", "_CA", "PIP_", "NPM_", "GIT_", "XDG_")):
+            monkeypatch.delenv(name)
+    (tmp_path / "user").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("NPM_CONFIG_GLOBALCONFIG", os.devnull)
+
+
+@pytest.fixture
+def site(tmp_path):
+    with closing(servers.site(tmp_path / "site")) as made:
+        yield made
+
+
+@pytest.fixture
+def llm(run, site):
+    """The site as a provider that the user trusts, by its host and port."""
+    run.env["SSL_CERT_FILE"] = str(site.authority)
+    return f"localhost:{site.port}"
+
+
+def python(code):
+    return [sys.executable, "-c", POST + code]
+
+
+def test_an_agent_with_its_providers_url_in_its_code_is_held_whatever_no_proxy_says(run, site, llm):
+    run.env["NO_PROXY"] = "*"
+    assert run(f"--spend 5 --host {llm}", python(f"while True: post('https://{llm}')")) == 3
+    assert site.seen == ["/v1/chat/completions"] * 5
+    assert "spent $4.2" in run.err
+
+
+def test_without_interception_only_the_base_urls_are_set(run):
+    assert run("--spend 5 --no-intercept", ["env"]) == 0
+    added = {line.partition("=")[0] for line in run.out.splitlines()} - {*os.environ, *run.env, "TEST_OWNER"}
+    assert added <= {"LC_CTYPE", "__CF_USER_TEXT_ENCODING"}
+    assert f"OPENAI_BASE_URL={run.env['OPENAI_BASE_URL']}" not in run.out
+
+
+def test_an_exec_inside_another_is_counted_by_both(run, site, llm):
+    inner = [*PROGRAM, "exec", "--spend", "5", "--host", "llm.test", "--", *python("post('https://llm.test')")]
+    with closing(servers.company_proxy(site)) as proxy:
+        run.env["HTTPS_PROXY"] = f"http://127.0.0.1:{proxy.port}"
+        assert run("--spend 5 --host llm.test", inner) == 0
+    assert (len(site.seen), run.err.count("on 1 call")) == (1, 2)
+
+
+def test_the_users_own_proxy_and_certificates_serve_metered_and_tunnelled_hosts(run, site):
+    with closing(servers.company_proxy(site)) as proxy:
+        run.env["HTTPS_PROXY"] = f"http://ann:p%40ss@127.0.0.1:{proxy.port}"
+        run.env["REQUESTS_CA_BUNDLE"] = str(site.authority)
+        code = "import requests; requests.get('https://files.test/').raise_for_status(); post('https://llm.test')"
+        assert run("--spend 5 --host llm.test", python(code)) == 0, run.err
+    credentials = f"Basic {b64encode(b'ann:p@ss').decode()}"
+    assert proxy.seen == [("files.test:443", credentials), ("llm.test:443", credentials)]
+    assert "on 1 call" in run.err
+
+
+def test_an_upstream_that_the_user_does_not_trust_is_sent_nothing(run, site):
+    assert run(f"--spend 5 --host localhost:{site.port}", python(f"post('https://localhost:{site.port}')")) == 1
+    assert "502" in run.err
+    assert site.seen == []
+
+
+def test_a_client_that_refuses_the_certificate_is_told_why_and_what_to_do(run, site, llm):
+    code = f"import requests; requests.post('https://{llm}/v1/chat/completions', verify={str(site.authority)!r})"
+    assert run(f"--spend 5 --host {llm}", python(code)) == 1
+    assert f"a client refused the certificate with which exec meters {llm}" in run.err
+    assert "--no-intercept" in run.err
+
+
+def ask(url, request):
+    with socket.create_connection(("127.0.0.1", urlsplit(url).port), timeout=30) as connection:
+        connection.sendall(request.encode())
+        return connection.recv(4096).decode()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the password is enough")
+def test_another_process_cannot_use_the_proxy_even_with_its_password_and_nothing_is_left_behind(run, site):
+    shell = 'echo "$HTTPS_PROXY" "$SSL_CERT_FILE"; cat'
+    process = run.start("--spend 5", ["sh", "-c", shell], stdin=subprocess.PIPE)
+    url, certificates = process.stdout.readline().split()
+    password = b64encode(f"exec:{urlsplit(url).password}".encode()).decode()
+    connect = f"CONNECT localhost:{site.port} HTTP/1.1\r\nProxy-Authorization: Basic {password}\r\n\r\n"
+    assert ask(url, connect).startswith("HTTP/1.1 403")
+    assert ask(url, "nonsense\r\n\r\n").startswith("HTTP/1.1 400")
+    assert "only the command's own processes" in process.communicate(timeout=60)[1]
+    assert not Path(certificates).parent.exists()
+
+
+def test_a_caller_that_cannot_be_traced_needs_the_password(run, site):
+    # A connection from an IPv6 socket is not where the proxy looks for its process.
+    code = f"""
+import base64, os, socket, urllib.parse
+url = urllib.parse.urlsplit(os.environ["HTTPS_PROXY"])
+for password in ("wrong", url.password):
+    with socket.create_connection(("::ffff:127.0.0.1", url.port)) as proxy:
+        header = b"Proxy-Authorization: Basic " + base64.b64encode(f"exec:{{password}}".encode())
+        proxy.sendall(b"CONNECT localhost:{site.port} HTTP/1.1\\r\\n%s\\r\\n\\r\\n" % header)
+        print(proxy.recv(99).split()[1].decode())
+"""
+    assert run("--spend 5", python(code)) == 0, run.err
+    assert run.out.split() == ["407", "200"]
+
+
+def test_plain_http_and_an_unreachable_host_get_a_proxys_usual_answers(run, tmp_path):
+    with closing(servers.site(tmp_path / "plain", tls=False)) as plain:
+        (plain.files / "a.txt").write_text("hello ")
+        curl = 'curl -sS --noproxy "" --proxy "$HTTPS_PROXY"'
+        line = f"{curl} http://localhost:{plain.port}/a.txt; {curl} https://localhost:1 -w %{{http_connect}}"
+        run("--spend 5", ["sh", "-c", line])
+    assert run.out == "hello 502"
+
+
+def publish_git(site, url):
+    for line in ("init -q --bare repo.git", "-C repo.git update-server-info"):
+        subprocess.run(["git", *line.split()], cwd=site.files, check=True)
+    return ".gitconfig", f"[http]\nsslCAInfo = {site.authority}", f"git ls-remote {url}/repo.git && echo 1.2.3"
+
+
+def publish_curl(site, url):
+    (site.files / "version").write_text("1.2.3")
+    return ".curlrc", f"cacert = {site.authority}", f"curl -fsS {url}/version"
+
+
+def publish_pip(site, url):
+    (site.files / "toy").mkdir()
+    with zipfile.ZipFile(site.files / "toy/toy-1.2.3-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("toy-1.2.3.dist-info/METADATA", "Metadata-Version: 2.1\nName: toy\nVersion: 1.2.3\n")
+        wheel.writestr("toy-1.2.3.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
+    settings = f"[global]\ncert = {site.authority}\nindex-url = {url}\nextra-index-url =\nretries = 0"
+    return ".config/pip/pip.conf", settings, f"{sys.executable} -m pip --disable-pip-version-check download toy"
+
+
+def publish_npm(site, url):
+    release = {"name": "toy", "version": "1.2.3"}
+    listing = {"name": "toy", "dist-tags": {"latest": "1.2.3"}, "versions": {"1.2.3": release}}
+    (site.files / "toy").write_text(json.dumps(listing))
+    settings = f"cafile={site.authority}\nregistry={url}\nupdate-notifier=false\nfetch-retries=0"
+    return ".npmrc", settings, "npm view toy version"
+
+
+@pytest.mark.parametrize("named_in", ["its config file", "a variable"])
+@pytest.mark.parametrize(
+    ("publish", "variable"),
+    [
+        (publish_git, "GIT_SSL_CAINFO"),
+        (publish_curl, "CURL_CA_BUNDLE"),
+        (publish_pip, "REQUESTS_CA_BUNDLE"),
+        (publish_npm, "NODE_EXTRA_CA_CERTS"),
+    ],
+    ids=["git", "curl", "pip", "npm"],
+)
+def test_everyday_tools_work_through_the_tunnel(run, site, publish, variable, named_in):
+    home = Path.home()
+    file, settings, command = publish(site, "https://files.test")
+    if not shutil.which(command.split()[0]):
+        pytest.skip(f"needs {command.split()[0]}")
+    if named_in == "a variable":
+        settings = "\n".join(line for line in settings.splitlines() if str(site.authority) not in line)
+        run.env[variable] = str(site.authority)
+    (home / file).parent.mkdir(parents=True, exist_ok=True)
+    (home / file).write_text(settings + "\n")
+    with closing(servers.company_proxy(site)) as proxy:
+        run.env["HTTPS_PROXY"] = f"http://127.0.0.1:{proxy.port}"
+        assert run("--spend 5", ["sh", "-c", command], cwd=home) == 0, run.out + run.err
+    assert "1.2.3" in run.out
+    assert {host for host, _ in proxy.seen} == {"files.test:443"}
+
+
+def test_the_proxy_does_not_see_inside_a_connection_to_another_host(run, site, llm):
+    code = f"""
+import base64, http.client, os, urllib.parse
+url = urllib.parse.urlsplit(os.environ["HTTPS_PROXY"])
+connection = http.client.HTTPSConnection(url.hostname, url.port)
+credentials = base64.b64encode(f"exec:{{url.password}}".encode()).decode()
+connection.set_tunnel("localhost", {site.port}, {{"Proxy-Authorization": f"Basic {{credentials}}"}})
+connection.connect()
+print(connection.sock.getpeercert(binary_form=True).hex())
+"""
+    assert run("--spend 5 --host llm.test", python(code)) == 0, run.err
+    assert bytes.fromhex(run.out) == site.certificate
