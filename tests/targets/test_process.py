@@ -14,8 +14,9 @@ import pytest
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.ports import Sweep
 from spend_watchdog.core.state import Hold
-from spend_watchdog.host import cgroups, processes
+from spend_watchdog.host import processes
 from spend_watchdog.host.names import is_owners_command, script_of
+from spend_watchdog.targets import process
 from spend_watchdog.targets.process import ProcessSettings
 from tests.support.host import eventually
 
@@ -64,19 +65,6 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(processes, "HAS_PROC", False)
         monkeypatch.setattr(processes, "HAS_PIDFD", False)
     return request.param
-
-
-@pytest.fixture
-def cgroup(host):
-    try:
-        group = cgroups.folder(f"spend-watchdog-test-{host.token}")
-        group.mkdir()
-    except Exception as error:
-        pytest.skip(f"needs a writable version 2 cgroup: {error}")
-    yield group
-    host.close()
-    eventually(lambda: "populated 0" in (group / "cgroup.events").read_text())
-    group.rmdir()
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
@@ -298,3 +286,34 @@ def test_a_survivor_is_named_with_the_reason(host):
     host.start(wrapper=["setpriv", "--bounding-set=-kill"])
     seen = host.until(lambda seen: seen["incidents"] and seen["incidents"][0]["targets"] == {"workers": "failed"})
     assert f"{host.agent}[{agent.pid}]: not permitted" in seen["incidents"][0]["details"][0]
+
+
+def test_a_victim_that_keeps_coming_back_is_no_success_until_it_has_stayed_away(host, monkeypatch):
+    killer, problems = target(host), []
+    for first in (True, False, False, False):
+        host.spawn([host.agent, "300"], executable="sleep")
+        sweep = Sweep(first=first, about={"incident": "1"})
+        assert stop(killer, sweep).stopped
+        problems.append(killer.find(sweep).problems)
+    assert problems[:3] == [[], [], []]
+    assert "keeps coming back" in problems[3][0]
+    assert killer.find(Sweep(about={"incident": "2"})).problems == []
+    monkeypatch.setattr(process, "_GONE_FOR_GOOD_AFTER", 0)
+    assert killer.find(sweep).problems == []
+
+
+def test_a_pause_that_something_keeps_lifting_is_no_success_but_new_agents_are(host):
+    pauser, held = target(host, name=host.agent, action="pause"), []
+
+    def problems_after_a_sweep():
+        sweep = Sweep(first=False, hold=held.extend, holds={resource.id: undo for resource, undo in held})
+        assert stop(pauser, sweep).stopped
+        return pauser.find(sweep).problems
+
+    for _ in range(3):
+        agent = host.spawn([host.agent, "300"], executable="sleep")
+        assert problems_after_a_sweep() == []
+    for _ in range(3):
+        agent.send_signal(signal.SIGCONT)
+        problems = problems_after_a_sweep()
+    assert "keeps coming back" in problems[0]

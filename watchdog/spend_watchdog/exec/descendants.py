@@ -21,7 +21,7 @@ class Descendants(ProcessTarget):
     """Build it before the command starts. Orphans come back to this process, since it is a subreaper."""
 
     def __init__(self, settings: ProcessSettings, config: Config) -> None:
-        super().__init__(settings, config.state_dir)
+        super().__init__(settings, config)
         # A shell that has replaced itself with the watchdog leaves it its background jobs.
         inherited = (processes.look_up(child.pid) for child in psutil.Process().children(recursive=True))
         self._inherited = {proc.key for proc in inherited if proc}

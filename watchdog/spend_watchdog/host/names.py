@@ -84,6 +84,10 @@ def unique_label(proc: ProcessInfo) -> str:
     return f"{label(proc)}@{fingerprint(proc)}"
 
 
+def is_unique_label(text: str) -> bool:
+    return re.search(r"\[\d+\]@[0-9a-f]{6}\Z", text) is not None
+
+
 def has_unique_label(proc: ProcessInfo, text: str) -> bool:
     """The name is left out of it, since a process can change its own."""
     return text.endswith(f"[{proc.pid}]@{fingerprint(proc)}")

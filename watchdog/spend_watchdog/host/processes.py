@@ -28,6 +28,8 @@ class ProcessInfo(NamedTuple):
     state: str
     comm: str
     kernel: bool = False
+    terminal: int = 0  # The device number of its controlling terminal. Known only from /proc.
+    in_foreground: bool = False  # Its process group is the one that gets that terminal's input.
 
     @property
     def key(self) -> tuple[int, float]:
@@ -147,6 +149,8 @@ def _from_proc(pid: int) -> ProcessInfo | None:
         state=_state_of_threads(pid) if state == "Z" else state,
         comm=os.fsdecode(before.partition(b"(")[2]),
         kernel=bool(int(fields[6]) & _KERNEL_THREAD),
+        terminal=int(fields[4]),
+        in_foreground=int(fields[5]) == int(fields[2]) != 0,
     )
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from threading import Event
 
 from spend_watchdog.core.ports import Outcome
-from spend_watchdog.host import processes
+from spend_watchdog.host import processes, terminal
 from spend_watchdog.host.names import SHELLS, label
 from spend_watchdog.host.processes import ProcessInfo, Table
 from spend_watchdog.host.protection import Protection
@@ -68,17 +68,24 @@ class Tree:
     def ask_to_end(self, grace: float, cancelled: Event) -> None:
         """SIGTERM, and time to act on it. What is started meanwhile is tracked, and gets no more time."""
         end = time.monotonic() + grace
-        frozen = self._freeze(cancelled)
+        frozen = self._freeze(cancelled, _discard_input)
         self._send(frozen, signal.SIGTERM)
         self._send(frozen, signal.SIGCONT)
+        for proc in frozen:
+            terminal.thaw(proc)
         while (members := self.members()) and (left := end - time.monotonic()) > 0:
             if all(proc.key in self._refused for proc in members) or cancelled.wait(min(left, _GRACE_RESCAN)):
                 return
 
     def kill(self, cancelled: Event) -> Outcome:
         frozen: list[ProcessInfo] = []
+
+        def prepare(batch: list[ProcessInfo]) -> None:
+            frozen.extend(batch)
+            _discard_input(batch)
+
         try:
-            self._freeze(cancelled, frozen.extend)
+            self._freeze(cancelled, prepare)
         finally:
             self._send(frozen, signal.SIGKILL)
         if late := [proc for proc in self.members() if proc.key not in self._signalled and not cancelled.is_set()]:
@@ -99,7 +106,22 @@ class Tree:
     def pause(self, cancelled: Event, before: Callable[[list[ProcessInfo]], None]) -> Outcome:
         """`before` gets each batch before it is paused. A process that someone else has paused is left alone."""
         outcome = Outcome()
-        for proc in self._freeze(cancelled, before, leave_paused=True):
+        unnoticed: set[tuple[int, float]] = set()
+
+        def prepare(batch: list[ProcessInfo]) -> None:
+            before(batch)
+            for proc in batch:
+                if not (terminal.is_watched(proc) and processes.send(proc, 0)):
+                    continue
+                if terminal.pause_unnoticed(proc):
+                    unnoticed.add(proc.key)
+                if cost := terminal.cost_of_pause(proc, proc.key in unnoticed):
+                    outcome.notes.append(cost)
+
+        def needs_no_signal(proc: ProcessInfo) -> bool:
+            return proc.key in unnoticed or terminal.is_paused(proc)
+
+        for proc in self._freeze(cancelled, prepare, needs_no_signal):
             if not processes.is_alive(proc):
                 continue
             # Unless it was refused, SIGSTOP takes hold before the process next runs its own code.
@@ -117,14 +139,15 @@ class Tree:
     def _freeze(
         self,
         cancelled: Event,
-        before: Callable[[list[ProcessInfo]], None] = lambda batch: None,
-        leave_paused: bool = False,
+        before: Callable[[list[ProcessInfo]], None],
+        leave: Callable[[ProcessInfo], bool] = lambda proc: False,
     ) -> list[ProcessInfo]:
+        """SIGSTOP for every member but those to `leave`, which is asked again after `before` has had its batch."""
         frozen: dict[tuple[int, float], ProcessInfo] = {}
         end, quiet = time.monotonic() + _FREEZE_FOR, 0
         while quiet < _QUIET_ROUNDS and time.monotonic() < end and not cancelled.is_set():
-            members = self.members()
-            new = [proc for proc in members if proc.key not in frozen and not (leave_paused and proc.paused)]
+            members = [proc for proc in self.members() if not leave(proc)]
+            new = [proc for proc in members if proc.key not in frozen]
             unpaused = [proc for proc in members if not proc.paused and proc.key not in self._refused]
             if not new and not unpaused:
                 break
@@ -134,7 +157,8 @@ class Tree:
             else:
                 time.sleep(0.001)
             quiet = 0 if new else quiet + 1
-            self._send([*new, *(proc for proc in unpaused if proc not in new)], signal.SIGSTOP)
+            due = [*new, *(proc for proc in unpaused if proc not in new)]
+            self._send([proc for proc in due if not leave(proc)], signal.SIGSTOP)
         return list(frozen.values())
 
     def _send(self, procs: Sequence[ProcessInfo], number: int) -> None:
@@ -150,6 +174,11 @@ class Tree:
 
 def not_permitted(proc: ProcessInfo) -> str:
     return f"not permitted, since it runs as uid {proc.uid()} and the watchdog lacks CAP_KILL"
+
+
+def _discard_input(procs: Iterable[ProcessInfo]) -> None:
+    for proc in procs:
+        terminal.discard_input(proc)
 
 
 def _belongs_to(member: ProcessInfo, other: ProcessInfo, table: Table) -> bool:

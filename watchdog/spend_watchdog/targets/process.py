@@ -3,10 +3,11 @@
 import os
 import pwd
 import signal
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import psutil
 import regex
@@ -17,15 +18,23 @@ from spend_watchdog.config.values import Duration, FilePath, Interval, Text, cho
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
 from spend_watchdog.core.state import Hold
-from spend_watchdog.host import cgroups, pidfile, processes
+from spend_watchdog.core.units import MINUTE
+from spend_watchdog.host import cgroups, pidfile, processes, terminal
 from spend_watchdog.host.names import AGENTS, is_owners_command, label, names_of
 from spend_watchdog.host.processes import ProcessInfo, Table
 from spend_watchdog.host.tree import Tree, not_permitted
 from spend_watchdog.store import folder
+from spend_watchdog.targets import process_narrowing
 
 _SELECTORS = ("name", "match", "pidfile", "user", "cgroup")
 _MOST_SPARED_NAMED = 5
 _MATCH_DEADLINE = 0.25
+_MANY_COMEBACKS = 3  # One or two may be its owner, who has not yet seen the alert.
+_GONE_FOR_GOOD_AFTER = 2 * MINUTE  # Docker waits up to a minute before a restart.
+_KEEPS_COMING_BACK = (
+    "it keeps coming back, and can spend each time until the next sweep. If it is a container with a restart policy, "
+    "use a docker target; if a service, a systemd target. Otherwise select what starts it too"
+)
 
 
 def _compile(text: str) -> regex.Pattern[str]:
@@ -52,7 +61,7 @@ class ProcessSettings(TargetSettings):
     every: Interval = 1
 
     def build(self, config: Config) -> Target:
-        return ProcessTarget(self, config.state_dir)
+        return ProcessTarget(self, config)
 
     @classmethod
     def undoer(cls, config: Config, hold: Hold) -> Target:
@@ -96,69 +105,123 @@ class ProcessSettings(TargetSettings):
         return Needs(capabilities, paths=["pidfile"] if self.pidfile else [])
 
 
+class _Comebacks:
+    """How often what was stopped has run again, for each incident."""
+
+    def __init__(self) -> None:
+        self._runs: dict[str, tuple[int, float]] = {}  # How many came in a row, and when the last did.
+
+    def add(self, sweep: Sweep) -> None:
+        self._runs[sweep.about.get("incident", "")] = self.count(sweep) + 1, time.monotonic()
+
+    def count(self, sweep: Sweep) -> int:
+        count, last = self._runs.get(sweep.about.get("incident", ""), (0, 0))
+        return count if time.monotonic() < last + _GONE_FOR_GOOD_AFTER else 0
+
+
 class ProcessTarget(Target):
     nouns = ("process", "processes")
 
-    def __init__(self, settings: ProcessSettings, state_dir: Path) -> None:
+    def __init__(self, settings: ProcessSettings, config: Config) -> None:
         self._settings = settings
-        self._state_dir = state_dir
+        self._config = config
+        self._comebacks = _Comebacks()
         self.verbs = ("kill", "killed") if settings.action == "kill" else ("pause", "paused")
         self.deadline = Target.deadline + settings.grace
 
+    def narrows(self, label: str) -> bool:
+        return label in process_narrowing.LABELS
+
     def find(self, sweep: Sweep) -> Found:
         found = Found()
-        tree = self._tree(found, sweep.pursued)
+        tree = self._narrowed_tree(found, sweep) if sweep.each else self._tree(found, sweep.pursued)
         for proc in tree.members():
             # The parent of a paused vfork child waits in state D, with its own stop pending.
             down = self._settings.action == "pause" and (
-                proc.paused or (proc.state == "D" and _id(proc) in sweep.holds)
+                terminal.is_paused(proc) or (proc.state == "D" and _id(proc) in sweep.holds)
             )
             found.resources.append(Resource(_id(proc), label(proc), not down, proc))
         spared = [(proc, why) for proc, why in tree.spared.items() if not proc.kernel]
         found.notes += [f"spared {label(proc)}: {why}" for proc, why in spared[:_MOST_SPARED_NAMED]]
         if not found.resources and processes.HAS_PROC and processes.look_up(1) is None:
             found.notes.append("other users' processes are hidden from the watchdog (hidepid or ProtectProc)")
+        # Also while it is down between two restarts, or the target would seem to fail and recover each time.
+        if self._comebacks.count(sweep) >= _MANY_COMEBACKS:
+            found.problems.append(_KEEPS_COMING_BACK)
         return found
 
     def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
         settings = self._settings
-        tree = self._tree(Found())
+        tree = self._empty_tree() if sweep.each else self._tree(Found())
         tree.include((resource.detail, resource.label) for resource in resources)
 
         def hold(batch: list[ProcessInfo]) -> None:
-            boot = processes.boot_id()
-            sweep.hold(
-                [(Resource(_id(p), tree.label(p)), {"pid": p.pid, "start": p.start, "boot": boot}) for p in batch]
-            )
+            sweep.hold([(Resource(_id(proc), tree.label(proc)), _undo_data(proc)) for proc in batch])
 
         if settings.action == "pause":
-            return tree.pause(sweep.cancelled, hold)
+            outcome = tree.pause(sweep.cancelled, hold)
+            # A new process is paused for good. One that was held already has been continued by something.
+            if outcome.stopped and not sweep.first and any(resource.id in sweep.holds for resource in resources):
+                self._comebacks.add(sweep)
+            return outcome
         if settings.grace and sweep.first:  # What starts during an incident has no work to save.
             tree.ask_to_end(settings.grace, sweep.cancelled)
-        if settings.cgroup and settings.selectors() == ["cgroup"]:
+        if settings.cgroup and settings.selectors() == ["cgroup"] and not sweep.each:
             tree.members()
             if not tree.spared and not sweep.cancelled.is_set():
                 cgroups.kill(cgroups.folder(settings.cgroup))
         outcome = tree.kill(sweep.cancelled)
         outcome.hints.append("Killed processes are not started again: start the agent as you usually do.")
+        if outcome.stopped and not sweep.first:
+            self._comebacks.add(sweep)
         return outcome
 
     def undo(self, hold: Hold) -> None:
         proc = processes.look_up(hold.undo["pid"])
-        same = proc and proc.start == hold.undo["start"] and hold.undo["boot"] == processes.boot_id()
-        if proc and same and not processes.send(proc, signal.SIGCONT) and proc.paused:
-            raise Failure(not_permitted(proc))
+        if proc and proc.start == hold.undo["start"] and hold.undo["boot"] == processes.boot_id():
+            terminal.discard_input(proc)
+            if not processes.send(proc, signal.SIGCONT) and proc.paused:
+                raise Failure(not_permitted(proc))
+        if freezer := hold.undo.get("freezer"):
+            cgroups.thaw(Path(freezer))
 
     def probe(self) -> list[Finding]:
-        refused = [proc for proc in self._tree(Found()).members() if not processes.send(proc, 0)]
-        return [Finding("fault", f"{label(proc)}: {not_permitted(proc)}") for proc in refused[:_MOST_SPARED_NAMED]]
+        findings = []
+        pauses = self._settings.action == "pause"
+        for proc in self._tree(Found()).members():
+            if not processes.send(proc, 0):
+                findings.append(Finding("fault", f"{label(proc)}: {not_permitted(proc)}"))
+            elif pauses and not proc.paused and terminal.is_watched(proc):
+                cost = terminal.cost_of_pause(proc, terminal.can_pause_unnoticed(proc))
+                findings += [Finding("warning", cost)] if cost else []
+        return sorted(findings, key=lambda finding: finding.kind != "fault")[:_MOST_SPARED_NAMED]
 
     def _tree(self, remarks: Found, pursued: frozenset[str] = frozenset()) -> Tree:
         def roots(table: Table) -> list[ProcessInfo]:
             # A survivor whose root has died no longer fits any selector, and is still the agent's.
             return [*self._roots(table, remarks), *(proc for proc in table.values() if _id(proc) in pursued)]
 
-        return Tree(roots, daemons(self._state_dir))
+        return Tree(roots, daemons(self._config.state_dir))
+
+    def _empty_tree(self) -> Tree:
+        """It has no roots but those that it is told to include."""
+        return Tree(lambda table: (), daemons(self._config.state_dir))
+
+    def _narrowed_tree(self, remarks: Found, sweep: Sweep) -> Tree:
+        """The link is looked up at every sweep, since a session can be resumed in a new process."""
+        settings, table = self._settings, processes.scan()
+        roots = self._roots(table, remarks)
+        selected = Tree(lambda table: filter(processes.is_alive, roots), daemons(self._config.state_dir))
+        members = selected.members()
+        named_keys = {proc.key for proc in roots if settings.name or settings.match or settings.pidfile}
+        named = [proc for proc in members if proc.key in named_keys]
+        choice = process_narrowing.narrow(self._config, sweep, members, named)
+        if choice.note:
+            remarks.notes.append(choice.note)
+        tree = self._empty_tree()
+        pursued = (proc for proc in table.values() if _id(proc) in sweep.pursued)
+        tree.include((proc, label(proc)) for proc in (*choice.procs, *pursued))
+        return tree
 
     def _roots(self, table: Table, remarks: Found) -> list[ProcessInfo]:
         """Those that fit every selector, the cheapest test first."""
@@ -198,6 +261,12 @@ def daemons(state_dir: Path) -> list[int]:
 
 def _id(proc: ProcessInfo) -> str:
     return f"process {processes.boot_id()} {proc.pid} {proc.start}"
+
+
+def _undo_data(proc: ProcessInfo) -> dict[str, Any]:
+    data = {"pid": proc.pid, "start": proc.start, "boot": processes.boot_id()}
+    freezer = terminal.freezer_for(proc)
+    return data | {"freezer": str(freezer)} if freezer else data
 
 
 def _matches(pattern: Pattern, proc: ProcessInfo, remarks: Found) -> bool:
