@@ -67,6 +67,46 @@ def test_it_is_retried_until_it_succeeds_and_its_complaint_is_passed_on(world):
     assert len(lines(world)) == tries > 1
 
 
+def test_with_repeat_it_runs_at_every_sweep_and_only_a_failure_is_news(world):
+    configure(world, run=sh("echo stop >>ran; test ! -e broken"), undo=sh("echo undo >>ran"), repeat=True, every="5s")
+    trip(world)
+    before, alerts = len(lines(world)), len(world.team.alerts)
+    world.run(20)
+    assert (len(lines(world)) - before, len(world.team.alerts)) == (4, alerts)
+    assert world.engine.context.state.incidents[0].stops["hook"].summary == "ran 1 command"
+
+    (world.folder / "broken").touch()
+    world.run()
+    assert world.incidents()[0]["targets"] == {"hook": "failed"}
+    world.resume("burst")
+    world.run()
+    assert lines(world)[-2:] == ["stop", "undo"]
+
+
+@pytest.mark.parametrize(
+    ("undo", "after_one", "after_both"),
+    [
+        (sh('echo "$SPEND_WATCHDOG_VALUE" >>undone'), ["a"], ["a", "b c"]),
+        (["sh", "undo.sh"], ["a"], ["a", "b c"]),
+        (sh("echo everything >>undone"), [], ["everything"]),
+    ],
+)
+def test_under_each_it_runs_for_each_value_and_no_undo_lifts_another_values_stop(world, undo, after_one, after_both):
+    (world.folder / "undo.sh").write_text('echo "$SPEND_WATCHDOG_VALUE" >>undone')
+    (world.folder / "undone").touch()
+    run = sh('echo "$SPEND_WATCHDOG_VALUE" >>ran')
+    configure(world, rules=RULE.replace("stop:", "each: key, stop:"), run=run, undo=undo)
+    for key in ("a", "b c"):
+        world.spend(6, key=key)
+    world.run(20)
+    assert sorted(lines(world)) == ["a", "b c"]
+
+    world.resume("burst", value="a")
+    assert lines(world, "undone") == after_one
+    world.resume("burst")
+    assert lines(world, "undone") == after_both
+
+
 def test_past_its_deadline_it_is_killed_with_its_children(world):
     configure(world, run=sh("sleep 60 & echo $! >child; yes >&2"), timeout="1s")
     target = world.engine.enforcer.targets["hook"]

@@ -6,6 +6,8 @@ import shlex
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from threading import Event
@@ -16,7 +18,7 @@ from pydantic import Field, PlainValidator
 from spend_watchdog.config import variables
 from spend_watchdog.config.settings import Config, Runaway, TargetSettings
 from spend_watchdog.config.traits import Effect, Needs
-from spend_watchdog.config.values import Interval, Many, Unset, scalar
+from spend_watchdog.config.values import Flag, Interval, Many, Unset, scalar
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Found, Outcome, Resource, Sweep, Target
 from spend_watchdog.core.state import Hold
@@ -26,6 +28,8 @@ from spend_watchdog.host import children
 
 _LONGEST_TIMEOUT = 100  # The engine gives an undo no more than `Target.deadline`.
 _TAIL = 4096
+_VALUE = "SPEND_WATCHDOG_VALUE"
+_LONGEST_SCRIPT = 1 << 20
 
 
 def _argument(value: object) -> str:
@@ -45,10 +49,11 @@ class CommandSettings(TargetSettings):
     run: Arguments
     undo: Arguments | None = None
     timeout: Interval = 30
+    repeat: Flag = False
     every: Interval = 1
 
     def build(self, config: Config) -> Target:
-        return CommandTarget(self.run, self.undo, self.timeout, config)
+        return CommandTarget(self.run, self.undo, self.timeout, config, repeat=self.repeat)
 
     @classmethod
     def undoer(cls, config: Config, hold: Hold) -> Target:
@@ -78,27 +83,38 @@ class CommandTarget(Target):
     verbs = ("run", "ran")
     nouns = ("command", "commands")
 
-    def __init__(self, run: Sequence[str], undo: Sequence[str] | None, timeout: float, config: Config) -> None:
+    def __init__(
+        self, run: Sequence[str], undo: Sequence[str] | None, timeout: float, config: Config, *, repeat: bool = False
+    ) -> None:
         self._run = run
         self._undo = undo
         self._timeout = timeout
+        self._repeat = repeat
         self._folder = _folder(config)
         self._state_dir = config.state_dir
 
+    def narrows(self, label: str) -> bool:
+        return True  # So that it is run for each value, also when several trip together.
+
     def find(self, sweep: Sweep) -> Found:
         key = f"command {_digest((*self._run, *(self._undo or ())))}"
-        return Found([Resource(key, _name(self._run), running=not sweep.succeeded)])
+        if sweep.only is not None and self._undoes_one_value:
+            key += f" {sweep.only}"
+        return Found([Resource(key, _name(self._run), running=self._repeat or not sweep.succeeded)])
 
     def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
         (resource,) = resources
         about = {f"SPEND_WATCHDOG_{key.upper()}": safe(sweep.about.get(key, "")) for key in ("rule", "headline")}
+        about[_VALUE] = safe(sweep.only or "")
         try:
             self._program(self._run)  # What cannot even start needs no undo.
-            if self._undo:
+            if self._undo and not (sweep.succeeded and resource.id in sweep.holds):
                 sweep.hold([(resource, {"run": _digest(self._run), "undo": _typed(self._undo), "about": about})])
             self._execute(self._run, about, sweep.cancelled)
         except Failure as failure:
             return Outcome(survivors=[str(failure)])
+        if sweep.succeeded:
+            return Outcome()  # A repeat that works is no news, for the alerts or the journal.
         hints = [] if self._undo else [f"What {resource.label} stopped is not put back: its target has no undo."]
         return Outcome(stopped=[resource.label], hints=hints)
 
@@ -126,6 +142,20 @@ class CommandTarget(Target):
             except Failure as failure:
                 findings.append(Finding("fault", f"{key}: {failure}"))
         return [*findings, Finding("warning", "whether the command works: that shows only when it is run")]
+
+    @cached_property
+    def _undoes_one_value(self) -> bool:
+        """Whether `undo` mentions the value's variable, in an argument or in a script that it names.
+
+        One that does not would lift the stop for every value, so all share one hold, and it waits for the last.
+        """
+        texts = [os.fsencode(word) for word in self._undo or ()]
+        for word in self._undo or ():
+            paths = [str(self._folder / os.path.expanduser(word)), shutil.which(word) or ""]
+            for path in filter(os.path.isfile, paths):
+                with suppress(OSError), open(path, "rb") as script:
+                    texts.append(script.read(_LONGEST_SCRIPT))
+        return any(_VALUE.encode() in text for text in texts)
 
     def _recorded(self, record: Mapping[str, Any]) -> list[str]:
         if os.geteuid() == 0 and self._state_dir.stat().st_uid != 0:
