@@ -10,7 +10,7 @@ from spend_watchdog.cli.common import config_option, load_config
 from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.inbox import ResumeRequest
 from spend_watchdog.core.text import safe
-from spend_watchdog.daemon import offline
+from spend_watchdog.daemon import offline, stranded
 
 
 @click.command("resume")
@@ -33,7 +33,10 @@ def command(rules: tuple[str, ...], everything: bool, value: str | None, allow: 
     if bool(rules) == everything:
         raise click.UsageError("name the rules to resume, or give --all")
     request = ResumeRequest(rules, value and safe(value, 200), allow, by=who())
-    reply = offline.submit(load_config(path, secrets=False, alerts=False), request)
+    config = load_config(path, secrets=False, alerts=False)
+    reply = offline.submit(config, request)
+    if everything and not value and reply.status == 0:
+        reply = stranded.restore(config, reply)
     if reply.status == 2:
         raise Refusal("\n".join(reply.lines))
     click.echo("\n".join(reply.lines))

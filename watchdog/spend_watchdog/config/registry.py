@@ -24,6 +24,8 @@ KINDS = {
         "api-key": "api_key:ApiKeySettings",
         "ec2": "ec2.target:Ec2TargetSettings",
         "aws-identity": "aws_identity:IdentitySettings",
+        "docker": "docker.target:DockerSettings",
+        "kubernetes": "kubernetes.settings:KubernetesSettings",
         "command": "command:CommandSettings",
     },
     "alerts": {

@@ -1,0 +1,1 @@
+"""`type: docker`: containers of Docker or Podman."""

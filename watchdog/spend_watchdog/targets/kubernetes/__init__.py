@@ -1,0 +1,1 @@
+"""`type: kubernetes`: workloads in one namespace."""
