@@ -1,0 +1,1 @@
+"""Real Docker, Podman and Kubernetes, each in private namespaces."""
