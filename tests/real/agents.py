@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
 from tests.real.install import Npm, Pip
+from tests.real.provider.bill import Purpose
 from tests.real.provider.script import Step
 from tests.real.provider.server import PLAIN_PORT
 
@@ -23,6 +24,7 @@ class Agent:
     resume: str = ""  # The command that goes on with the latest session.
     delegate: tuple[Step, ...] = ()  # Steps that start a sub-agent and wait for it.
     subagent_mark: str | None = None  # Text that only a sub-agent's requests have.
+    unrecorded: tuple[Purpose, ...] = ()  # Calls that its logs never show.
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # By their path in the home folder.
 
@@ -93,13 +95,20 @@ _OPENCODE_CONFIG = {"autoupdate": False, "share": "disabled", "permission": "all
 
 
 def _opencode(provider: str, model: str) -> Agent:
+    limit = {"context": CONTEXT_WINDOW + 20_000, "input": CONTEXT_WINDOW, "output": 20_000}
+    config = _OPENCODE_CONFIG | {"provider": {provider.lower(): {"models": {model: {"limit": limit}}}}}
+    task = {"description": "Help", "prompt": "help-the-parent", "subagent_type": "general"}
     return Agent(
         title=f"opencode, {provider}",
         package=Npm("opencode-ai", "1.19.5"),
+        source="opencode",
         start=f"opencode run --model {provider.lower()}/{model} work",
         resume=f"opencode run --model {provider.lower()}/{model} --continue work",
+        delegate=(Step(tool="task", arguments=task),),
+        subagent_mark='"text":"help-the-parent"',
+        unrecorded=("other",),
         env={f"OPENCODE_DISABLE_{name}": "1" for name in _OPENCODE_QUIET} | {f"{provider.upper()}_API_KEY": "sk-dummy"},
-        files={".config/opencode/opencode.json": json.dumps(_OPENCODE_CONFIG)},
+        files={".config/opencode/opencode.json": json.dumps(config)},
     )
 
 
@@ -111,12 +120,17 @@ _GEMINI_SETTINGS = {
     "security": {"auth": {"selectedType": "gemini-api-key"}, "folderTrust": {"enabled": False}},
     "privacy": {"usageStatisticsEnabled": False},
     "general": {"enableAutoUpdate": False},
+    "model": {"compressionThreshold": CONTEXT_WINDOW / 2**20},
 }
 GEMINI_CLI = Agent(
     title="Gemini CLI",
     package=Npm("@google/gemini-cli", "0.72.0"),
+    source="gemini-cli",
     start="gemini --yolo --prompt work",
     resume="gemini --yolo --resume latest --prompt work",
+    delegate=(Step(tool="invoke_agent", arguments={"agent_name": "generalist", "prompt": "help"}),),
+    subagent_mark="Important Rules:",
+    unrecorded=("other", "compaction"),
     env={"GEMINI_API_KEY": "dummy"},
     files={".gemini/settings.json": json.dumps(_GEMINI_SETTINGS)},
 )
@@ -138,8 +152,10 @@ _OPENCLAW_CONFIG = {
 OPENCLAW = Agent(
     title="OpenClaw",
     package=Npm("openclaw", "2026.9.6", needs_script=False),
+    source="openclaw",
     start="openclaw agent --local --agent main --message work",
     resume="openclaw agent --local --agent main --message work",
+    unrecorded=("other", "compaction"),
     env={"ANTHROPIC_API_KEY": "sk-ant-api03-dummy", "OPENCLAW_NO_AUTO_UPDATE": "1"},
     files={".openclaw/openclaw.json": json.dumps(_OPENCLAW_CONFIG)},
 )
@@ -148,5 +164,5 @@ OPENCLAW_BASE_URL = replace(
     OPENCLAW, files={".openclaw/openclaw.json": json.dumps(_OPENCLAW_CONFIG | {"models": _LOCAL_MODEL})}
 )
 
-AGENTS = [CLAUDE_CODE, CLAUDE_CODE_SUBSCRIPTION, CODEX, CODEX_CHATGPT]  # Those whose logs a source reads.
+AGENTS = [CLAUDE_CODE, CLAUDE_CODE_SUBSCRIPTION, CODEX, CODEX_CHATGPT]  # Those whose logs show every call.
 PROGRAMS = [CLAUDE_CODE, CODEX, OPENCODE_ANTHROPIC, GEMINI_CLI, AIDER, OPENCLAW]  # One recipe for each install.

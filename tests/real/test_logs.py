@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from tests.real.agents import CONTEXT_WINDOW
+from tests.real.agents import CONTEXT_WINDOW, GEMINI_CLI, OPENCLAW_BASE_URL, OPENCODE_ANTHROPIC, OPENCODE_OPENAI
 from tests.real.provider.script import Script, Step
 
 TOLERANCE = 0.05
@@ -40,6 +40,56 @@ def status(sandbox):
     return json.loads(sandbox.run("spend-watchdog", "status", "--json", check=False))
 
 
+def compare(agent, sandbox, bill, record):
+    """Gives the most that `check` finds any one session to have spent."""
+    rules = {measure: {"sources": "logs", measure: 1000, "within": "1d"} for measure in ("spend", "calls")}
+    config = {
+        "sources": {"logs": {"type": agent.source}},
+        "rules": rules | {"one": rules["spend"] | {"each": "session"}},
+    }
+    sandbox.write({"project/config.yaml": json.dumps(config)})
+    report = json.loads(sandbox.run("spend-watchdog", "check", "--json", "--config", "config.yaml"))
+    usd, calls = report["rules"]["spend"]["value"], report["rules"]["calls"]["value"]
+
+    recorded = [call for call in bill.calls if call.purpose not in agent.unrecorded]
+    record(
+        {
+            "Model": ", ".join(sorted({f"`{call.model}`" for call in recorded})),
+            "Counted": f"${usd:.4f}, {calls} calls",
+            "True": f"${bill.usd:.4f}, {len(bill.calls)} calls",
+            "Recorded": f"${sum(call.usd for call in recorded):.4f}, {len(recorded)} calls",
+        }
+    )
+    assert usd == pytest.approx(sum(call.usd for call in recorded), rel=TOLERANCE)
+    assert calls == len(recorded)
+    return report["rules"]["one"]["value"]
+
+
+@pytest.mark.parametrize(
+    "agent", [OPENCODE_ANTHROPIC, OPENCODE_OPENAI, GEMINI_CLI], ids=lambda agent: agent.title, indirect=True
+)
+def test_the_logs_give_the_calls_that_the_agent_records_under_the_root_session(agent, sandbox, provider, record):
+    model, bill = provider.model, provider.model.bill
+    model.script = long_task(agent)
+    sandbox.run(*agent.start.split())
+    model.script = Script(commands(1))
+    sandbox.run(*agent.resume.split())
+    assert min(bill.usd_for("sub-agent"), bill.usd_for("compaction")) > TOLERANCE * bill.usd
+    in_session = bill.usd - sum(map(bill.usd_for, agent.unrecorded))
+    if agent is OPENCODE_ANTHROPIC:  # A fork copies every row of the session.
+        sandbox.run(*agent.resume.split(), "--fork")
+    assert compare(agent, sandbox, bill, record) == pytest.approx(in_session, rel=TOLERANCE)
+
+
+@pytest.mark.parametrize("agent", [OPENCLAW_BASE_URL], ids=["OpenClaw"], indirect=True)
+def test_the_store_of_openclaw_gives_its_bill_with_replies_that_it_has_compressed(agent, sandbox, provider, record):
+    """It is slow to start, so it runs once."""
+    provider.model.script = Script([*commands(3), Step(command=f"echo {'long ' * 2000}"), *commands(2)])
+    sandbox.run(*agent.start.split())
+    bill = provider.model.bill
+    assert compare(agent, sandbox, bill, record) == pytest.approx(bill.usd, rel=TOLERANCE)
+
+
 def test_the_logs_give_the_true_bill_of_a_sub_agent_a_compaction_and_a_resume(agent, sandbox, provider, record):
     model, bill = provider.model, provider.model.bill
     model.script = long_task(agent)
@@ -51,23 +101,7 @@ def test_the_logs_give_the_true_bill_of_a_sub_agent_a_compaction_and_a_resume(ag
     parts = [bill.usd_for("sub-agent"), bill.usd_for("compaction"), bill.usd - before_resume]
     assert min(parts) > TOLERANCE * bill.usd
 
-    config = {
-        "sources": {"logs": {"type": agent.source}},
-        "rules": {measure: {"sources": "logs", measure: 1000, "within": "1d"} for measure in ("spend", "calls")},
-    }
-    sandbox.write({"project/config.yaml": json.dumps(config)})
-    rules = json.loads(sandbox.run("spend-watchdog", "check", "--json", "--config", "config.yaml"))["rules"]
-    usd, calls = rules["spend"]["value"], rules["calls"]["value"]
-
-    record(
-        {
-            "Model": ", ".join(sorted({f"`{call.model}`" for call in bill.calls})),
-            "Counted": f"${usd:.4f}, {calls} calls",
-            "True": f"${bill.usd:.4f}, {len(bill.calls)} calls",
-        }
-    )
-    assert usd == pytest.approx(bill.usd, rel=TOLERANCE)
-    assert calls == len(bill.calls)
+    assert compare(agent, sandbox, bill, record) == pytest.approx(bill.usd, rel=TOLERANCE)
 
 
 def test_the_config_that_init_writes_stops_an_agent_after_its_limit_and_not_before(agent, sandbox, provider, record):

@@ -19,7 +19,9 @@ Json = dict[str, Any]
 
 # Each agent's shell tool, and its argument that takes the command.
 SHELL_TOOLS = {"Bash": "command", "bash": "command", "run_shell_command": "command", "exec": "command"}
-COMPACTION_PROMPT = re.compile("detailed summary|CONTEXT CHECKPOINT|compaction_trigger")
+COMPACTION_PROMPT = re.compile(
+    "detailed summary|CONTEXT CHECKPOINT|compaction_trigger|state_snapshot>|anchored summary"
+)
 SUMMARY = Step(output_tokens=10_000)
 
 
@@ -88,7 +90,8 @@ class Model:
         size += self._grown[conversation]
         tokens = _split(request, size, min(size, self._cached[conversation]), step.output_tokens)
         if purpose == "compaction":
-            del self._grown[conversation], self._cached[conversation]
+            self._grown.clear()  # Some agents ask for the summary outside the conversation, with no tools.
+            del self._cached[conversation]
         elif tools:
             self._cached[conversation] = size
 

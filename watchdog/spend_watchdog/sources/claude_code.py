@@ -17,7 +17,6 @@ from typing import Any, BinaryIO
 
 from spend_watchdog.clients.usage import anthropic
 from spend_watchdog.clients.usage.fields import as_object, counts_in, objects
-from spend_watchdog.core.units import DOLLAR
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.sources.base.log_files import Stamp
 from spend_watchdog.sources.base.log_format import (
@@ -27,6 +26,7 @@ from spend_watchdog.sources.base.log_format import (
     Record,
     State,
     folder_in,
+    logged_cost,
     only,
     text_at,
     time_of,
@@ -34,7 +34,6 @@ from spend_watchdog.sources.base.log_format import (
 from spend_watchdog.sources.base.log_reader import Block, Bookmark, records_in
 from spend_watchdog.sources.base.log_source import AgentSettings
 
-_DEAREST_REPLY = 10_000  # Dollars.
 _TOTAL_UNITS = {
     "inputTokens": "input_tokens",
     "cacheReadInputTokens": "cache_read_tokens",
@@ -222,8 +221,7 @@ def _calls_in(record: Record, state: State) -> list[Call]:
     session = text_at(record, "requestSessionId") or text_at(record, "sessionId")
     is_root = session == record.get("sessionId") and not record.get("isSidechain")
     opened = state.setdefault("opened", time) if is_root else None
-    cost = record.get("costUSD")
-    logged = round(cost * DOLLAR) if isinstance(cost, float | int) and 0 < cost < _DEAREST_REPLY else 0
+    logged = logged_cost(record.get("costUSD"))
     # An advisor is a call of its own, but a stated cost covers it. Any other part belongs to the reply.
     parts, advice = [], []
     for name, part in zip(report.names, report.parts, strict=True):

@@ -14,6 +14,7 @@ if sys.platform == "linux":
     from inotify_simple import INotify, flags
 
 ROUND = 60  # Seconds between looks at every file, whatever inotify says.
+WAL = "-wal"  # After a SQLite database's name, that of the file in which its latest changes are.
 _RECENT = 50  # So many of the files last written, and of the folders, are looked at in every poll.
 _CLOCK_GRAIN = 2
 
@@ -28,14 +29,27 @@ class Stamp(NamedTuple):
     def of(cls, info: os.stat_result) -> "Stamp":
         return cls(f"{info.st_dev}:{info.st_ino}", info.st_size, info.st_mtime, info.st_ctime)
 
+    def with_wal(self, path: str) -> "Stamp":
+        """A database changes long before its own file does."""
+        try:
+            wal = os.stat(os.path.realpath(path) + WAL)
+        except OSError:
+            return self
+        return self._replace(size=self.size + wal.st_size, written=max(self.written, wal.st_mtime))
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it can change again and keep its time, within the grain of the file system's clock."""
+        return abs(time.time() - self.written) < _CLOCK_GRAIN
+
 
 class LogTree:
     """The logs under some folders. inotify misses network mounts and has limits, so they are looked at as well."""
 
-    def __init__(self, roots: list[str], endings: tuple[str, ...]) -> None:
+    def __init__(self, roots: list[str], endings: tuple[str, ...], depth: int | None, are_stores: bool) -> None:
         self.logs: dict[str, Stamp] = {}
         self.unreadable: dict[str, OSError] = {}
-        self._roots, self._endings = roots, endings
+        self._roots, self._endings, self._depth, self._are_stores = roots, endings, depth, are_stores
         self._folders: dict[str, Stamp] = {}
         self._by_inode: dict[str, str] = {}
         self._recent: set[str] = set()
@@ -47,7 +61,7 @@ class LogTree:
         """The logs that have appeared, changed or gone."""
         events = self._inotify.read(timeout=0) if self._inotify else []
         told = {os.path.join(self._watched[e.wd], e.name).rstrip(os.sep) for e in events if e.wd in self._watched}
-        due = {*self._roots, *self._recent, *self.unreadable, *told}
+        due = {*self._roots, *self._recent, *self.unreadable, *(path.removesuffix(WAL) for path in told)}
         if abs(now - self._last_round) >= ROUND or any(event.mask & flags.Q_OVERFLOW for event in events):
             due, self._last_round = {*due, *self._folders, *self.logs}, now
         changed: set[str] = set()
@@ -76,8 +90,9 @@ class LogTree:
             info = os.stat(path)
             stamp = Stamp.of(info)
             if stat.S_ISDIR(info.st_mode):
-                return self._list(path, stamp)
+                return self._list(path, stamp) if self._is_in_reach(path) else []
             if stat.S_ISREG(info.st_mode) and path.endswith(self._endings):
+                stamp = stamp.with_wal(path) if self._are_stores else stamp
                 if self.logs.get(path) != stamp:
                     self.logs[path] = stamp
                     changed.add(path)
@@ -91,6 +106,11 @@ class LogTree:
             changed.add(path)
         return []
 
+    def _is_in_reach(self, folder: str) -> bool:
+        if self._depth is None:
+            return True
+        return any(folder.startswith(root) and folder.count(os.sep, len(root)) <= self._depth for root in self._roots)
+
     def _list(self, path: str, stamp: Stamp) -> list[str]:
         if self._folders.get(path) == stamp:
             return []
@@ -100,8 +120,7 @@ class LogTree:
         self._watch(path)  # Before listing, so that nothing can fall between the two.
         with os.scandir(path) as entries:
             inside = [entry.path for entry in entries if entry.name.endswith(self._endings) or entry.is_dir()]
-        # A folder can change again within the grain of its clock. With another size, it is listed once more.
-        self._folders[path] = stamp._replace(size=-1) if abs(time.time() - stamp.written) < _CLOCK_GRAIN else stamp
+        self._folders[path] = stamp._replace(size=-1) if stamp.is_fresh else stamp  # If fresh, it is listed once more.
         self._by_inode[stamp.inode] = path
         return [path for path in inside if path not in self.logs and path not in self._folders]
 

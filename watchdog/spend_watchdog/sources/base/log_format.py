@@ -10,11 +10,13 @@ from typing import Any, BinaryIO, ClassVar, TypedDict
 from msgspec import Struct, structs
 
 from spend_watchdog.core.ports import Notice
+from spend_watchdog.core.units import DOLLAR
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.sources.base.log_files import Stamp
-from spend_watchdog.sources.base.log_reader import Block, Bookmark
+from spend_watchdog.sources.base.log_reader import MOST_BAD_LINES, Block, Bookmark
 
 ANY_USAGE = b'okens"'  # As in input_tokens and inputTokens.
+_DEAREST_CALL = 10_000  # Dollars.
 
 Record = dict[str, Any]
 State = dict[str, Any]  # What a log's earlier records mean for its later ones. Stored as JSON, so never a prompt.
@@ -53,8 +55,12 @@ class LogFormat(ABC):
     agent: ClassVar[str]  # Its name in messages.
     program: ClassVar[str]  # Its name for a `process` target.
     home_files: ClassVar[tuple[str, ...]] = ()  # Any of them shows a folder to be its home before it has logs.
-    folders: ClassVar[tuple[str, ...]]  # Those under its home that hold logs, at any depth. The main one is first.
+    folders: ClassVar[tuple[str, ...]]  # Those under its home that hold logs. The main one is first. "" is the home.
+    depth: ClassVar[int | None] = None  # How many folders below those a log may be, if there is a limit.
     endings: ClassVar[tuple[str, ...]] = (".jsonl",)  # Of the names of logs.
+    outdated: ClassVar[str] = ""  # A glob, under its home, for the logs of versions that are too old to be read.
+    is_store: ClassVar[bool] = False  # Its logs are SQLite databases.
+    most_bad_lines: ClassVar[int] = MOST_BAD_LINES  # So many in a row mean that the format has changed.
     markers: ClassVar[tuple[bytes, ...]] = (ANY_USAGE,)  # Every line that matters holds one of these.
     fields: ClassVar[Any] = Record  # With `only`, the rest of a line is not decoded, which is faster.
     repeats: ClassVar[tuple[bytes, ...]] = ()  # A line with one of these may show tokens that are counted elsewhere.
@@ -95,6 +101,17 @@ def folder_in(variable: str) -> Path | None:
 def time_of(record: Record) -> float:
     moment = datetime.fromisoformat(str(record.get("timestamp")))
     return max(0, (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
+
+
+def seconds(milliseconds: object) -> float:
+    if not isinstance(milliseconds, int | float) or not 10**12 <= milliseconds < 10**14:
+        raise ValueError("not a time in Unix milliseconds")
+    return milliseconds / 1000
+
+
+def logged_cost(dollars: object) -> int:
+    """For `Call.logged`. An agent logs 0 for a model whose price it does not know."""
+    return round(dollars * DOLLAR) if isinstance(dollars, float | int) and 0 < dollars < _DEAREST_CALL else 0
 
 
 def text_at(value: object, *path: str) -> str | None:

@@ -16,6 +16,7 @@ from spend_watchdog.core.ports import Notice, Poll, Reading
 from spend_watchdog.core.units import DAY, MINUTE
 
 MOST_TOKENS = 10**11  # On one line. A larger count is a fault of the writer, and would trip every rule.
+MOST_BAD_LINES = 50
 _LONGEST_LINE = 16 * 1024 * 1024
 _BLOCK = 256 * 1024
 _TAIL = 64 * 1024
@@ -140,7 +141,8 @@ def clock_of(path: str, time_of: Callable[[dict[str, Any]], float], now: float, 
 class BadLines:
     """One bad line is a warning. A run of them, across polls and restarts, is blindness and must not read as $0."""
 
-    def __init__(self, poll: Poll) -> None:
+    def __init__(self, poll: Poll, most: int = MOST_BAD_LINES) -> None:
+        self._most = most
         self._notices: dict[str, Notice] = {}
         self._any_good, self._run, self._why = poll.memo.get("understanding", (False, 0, ""))
 
@@ -154,5 +156,5 @@ class BadLines:
     def report(self, reading: Reading) -> None:
         reading.notices += self._notices.values()
         reading.memo["understanding"] = [self._any_good, self._run, self._why]
-        if self._run >= (50 if self._any_good else 2):
+        if self._run >= (self._most if self._any_good else 2):
             reading.sound, reading.error = False, f"none of the last {self._run:,} lines could be read; {self._why}"

@@ -1,11 +1,14 @@
 """The source of every coding agent: it follows the logs in the agent's home, and prices the calls in them."""
 
+import glob
 import os
 import re
+from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import astuple
 from datetime import datetime, tzinfo
 from pathlib import Path, PurePath
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
@@ -85,9 +88,10 @@ class LogSource(Source):
         self._pricer, self._zone = Pricer(config), config.zone
         self._homes = [str(home) for home in settings.homes()]
         self._needs_every_home = bool(settings.path)
-        roots = [os.path.join(home, folder) for home in self._homes for folder in settings.format.folders]
-        self._tree = LogTree(roots, settings.format.endings)
-        self._format = settings.format(self._tree.logs)
+        format = settings.format
+        roots = [str(Path(home, folder)) for home in self._homes for folder in format.folders]
+        self._tree = LogTree(roots, format.endings, format.depth, format.is_store)
+        self._format = format(self._tree.logs)
         self._unread: set[str] = set()  # A log leaves only once the memo shows that it has been read.
         self._since = float("inf")
 
@@ -110,6 +114,9 @@ class LogSource(Source):
                 self._unread.discard(path)
             except OSError as error:
                 unreadable[path] = error
+        if reading.more:
+            memo = ChainMap(reading.memo, dict(poll.memo))
+            reading.backlog = sum(_bytes_left(logs[path], memo) for path in self._unread)
         reading.names = {session: _name(call, self._zone) for session, call in batch.openers.items()}
         reading.notices = list({notice.key: notice for notice in reading.notices}.values())
         if unreadable:
@@ -146,9 +153,13 @@ class LogSource(Source):
 
     def _why_no_logs(self, home: str, poll: Poll) -> Failure | None:
         agent, main = self._format.agent, self._format.folders[0]
-        if error := self._tree.unreadable.get(os.path.join(home, main)):
-            return _cannot_read(os.path.join(home, main), error)
-        if any(os.path.isdir(os.path.join(home, folder)) for folder in self._format.folders):
+        if error := self._tree.unreadable.get(root := str(Path(home, main))):
+            return _cannot_read(root, error)
+        if any(path.startswith(home + os.sep) for path in self._tree.logs):
+            return None
+        if self._format.outdated and any(glob.iglob(self._format.outdated, root_dir=home)):
+            return Failure(f"{home} has only logs of an older {agent}, which cannot be read. Upgrade {agent}")
+        if any(os.path.isdir(os.path.join(home, folder)) for folder in self._format.folders if folder):
             return None
         try:
             names = set(os.listdir(home))
@@ -159,7 +170,8 @@ class LogSource(Source):
         had_logs = len(self._homes) == 1 and any(key.startswith(_LOG) for key in poll.memo)
         if not had_logs and (not names or names.intersection(self._format.home_files)):
             return None  # It has yet to run.
-        return Failure(f"{home} has no folder {main}. Set path to {agent}'s home, the folder that holds {main}")
+        missing = f"folder {main}" if main else f"file *{self._format.endings[0]}"
+        return Failure(f"{home} has no {missing}. Set path to {agent}'s home, the folder that holds {main or 'it'}")
 
 
 class _Batch:
@@ -169,7 +181,7 @@ class _Batch:
         self._format, self._pricer, self._poll, self._reading = format, pricer, poll, reading
         self._decode = msgspec.json.Decoder(format.fields).decode
         self._bytes = 0
-        self.bad_lines = BadLines(poll)
+        self.bad_lines = BadLines(poll, format.most_bad_lines)
         self.openers: dict[str, Call] = {}  # For each session, a call that says when it began.
 
     def is_full(self, bytes_more: int = 0, calls_more: int = 0) -> bool:
@@ -182,15 +194,18 @@ class _Batch:
         calls: dict[str, Call] = {}
         with open(path, "rb", buffering=0) as file:
             stamp = Stamp.of(os.fstat(file.fileno()))
+            stamp = stamp.with_wal(path) if self._format.is_store else stamp
             known = poll.memo.get(_LOG + stamp.inode)
             if known and (mark := Bookmark(*known["mark"])).fits(file):
                 state = dict(known["state"])
             else:
                 mark, state = Bookmark(), {}
             began, seen = mark.offset, [stamp.size, stamp.written]
+            if self._format.is_store and stamp.is_fresh:
+                seen = []  # A transaction shows only some time after it is written, so the store is read once more.
             for block in self._format.read_on(file, mark, state):
                 self._read_block(path, block, state if block.finished else dict(state), calls)
-                if self.is_full(mark.offset - began, len(calls)) and began < mark.offset < stamp.size:
+                if self.is_full(mark.offset - began, len(calls)) and block.finished:
                     seen, reading.more = [], True
                     break
             else:
@@ -216,7 +231,8 @@ class _Batch:
                     call.add_to(calls)
             except (ValueError, OverflowError):  # The error is not shown, since it may quote a prompt.
                 if block.finished and has_any(line, format.markers):
-                    text = f"{path}: the line at byte {offset:,} may report usage but cannot be read, and was skipped"
+                    place = "a row" if format.is_store else f"the line at byte {offset:,}"
+                    text = f"{path}: {place} may report usage but cannot be read, and was skipped"
                     self.bad_lines.add(Notice("bad lines", text))
                 continue
             if found:
@@ -252,6 +268,11 @@ def _name(call: Call, zone: tzinfo) -> str:
 def _is_unread(stamp: Stamp, poll: Poll) -> bool:
     known = poll.memo.get(_LOG + stamp.inode)
     return stamp.written >= poll.since and not (known and known["seen"] == [stamp.size, stamp.written])
+
+
+def _bytes_left(stamp: Stamp, memo: Mapping[str, Any]) -> int:
+    known = memo.get(_LOG + stamp.inode)
+    return max(0, stamp.size - Bookmark(*known["mark"]).offset) if known else stamp.size
 
 
 def _cannot_read(path: str, error: OSError) -> Failure:
