@@ -138,3 +138,31 @@ def test_a_sub_agents_spend_is_its_sessions_and_a_fork_is_a_session_of_its_own(l
     spent, names = sessions(world)
     assert spent == {"s1": 0.18, "s2": 0.06}
     assert names == {"s1": "app, 2026-03-10 11:50", "s2": f"{'long' * 9}l..., 2026-03-10 12:00"}
+
+
+def test_a_relay_that_gives_one_id_and_equal_counts_hides_no_loop_of_tool_calls(log, world):
+    for n in range(10):
+        line = reply("msg_1", world.now - 10 + n, requestId=None, uuid=f"call{n}", parentUuid=f"result{n}")
+        line["message"]["content"] = [{"type": "tool_use"}]
+        append(log, line, line | {"uuid": f"second{n}", "parentUuid": f"call{n}"}, prompt(world.now - 10 + n))
+    assert total(world) == 0.6
+
+
+@pytest.mark.parametrize(("id", "marked"), [("msg_1", False), ("msg_1", True), ("msg_" + "0" * 24, True)])
+def test_a_relay_that_gives_one_id_hides_no_session_and_its_forks_add_nothing(log, world, id, marked):
+    logs = [log.with_name(f"s{n}.jsonl") for n in range(4)]
+    for n, path in enumerate(logs):
+        append(path, reply(id, world.now - 9, requestId=None, uuid=f"u{n}", requestRef=f"r{n}" if marked else None))
+        assert total(world) == round(0.06 * (n + 1), 2)
+        if n == 1:
+            world.restart()
+    world.restart()
+    for path in logs[::-1]:
+        append(path.with_suffix(".fork.jsonl"), path.read_bytes())
+        assert total(world) == 0.24
+
+
+def test_a_unique_id_from_a_relay_counts_once_in_a_replay_with_new_ids_and_times(log, world):
+    for n, path in enumerate([log, log.with_name("aside.jsonl")]):
+        append(path, reply("gen-1798274786-a8Xk2LmQ9zR4tYw7", world.now - n, requestId=None, uuid=f"u{n}"))
+    assert total(world) == 0.06

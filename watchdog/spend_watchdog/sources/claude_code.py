@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from types import GenericAlias
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from spend_watchdog.clients.usage import anthropic
-from spend_watchdog.clients.usage.fields import as_object, counts_in, objects
+from spend_watchdog.clients.usage.fields import as_object, counts_in
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.sources.base.log_files import Stamp
 from spend_watchdog.sources.base.log_format import (
@@ -33,6 +33,7 @@ from spend_watchdog.sources.base.log_format import (
 )
 from spend_watchdog.sources.base.log_reader import Block, Bookmark, records_in
 from spend_watchdog.sources.base.log_source import AgentSettings
+from spend_watchdog.sources.base.reply_ids import RelayedReplies
 
 _TOTAL_UNITS = {
     "inputTokens": "input_tokens",
@@ -97,6 +98,7 @@ class ClaudeCode(LogFormat):
     def __init__(self, logs: Mapping[str, Stamp]) -> None:
         super().__init__(logs)
         self._transcripts: dict[int, _Transcript] = {}  # By inode: the last few logs that were read from their start.
+        self._relayed = RelayedReplies()
         self._current: _Transcript | None = None
         self._last_reply: tuple[object, list[Call]] = None, []
         self._sub_agents: defaultdict[str, set[str]] = defaultdict(set)  # Their logs, by session.
@@ -107,6 +109,9 @@ class ClaudeCode(LogFormat):
     def homes(user_home: Path) -> list[Path]:
         usual = [user_home / ".claude", (folder_in("XDG_CONFIG_HOME") or user_home / ".config") / "claude"]
         return [moved] if (moved := folder_in("CLAUDE_CONFIG_DIR")) else usual
+
+    def recall(self, states: Iterable[State]) -> None:
+        self._relayed.recall(states)
 
     def note_changes(self, paths: Set[str]) -> None:
         for path in paths:
@@ -130,7 +135,7 @@ class ClaudeCode(LogFormat):
         reply = record.get("requestId"), message.get("id"), message.get("usage")
         if reply == self._last_reply[0]:
             return self._last_reply[1]  # One more block of the same reply, as most lines with usage are.
-        calls = _calls_in(record, state)
+        calls = _calls_in(record, state, self._relayed)
         if calls and all(reply):
             self._last_reply = reply, calls
         if self._current:
@@ -170,10 +175,10 @@ class ClaudeCode(LogFormat):
         # A new log may be missing from `logs`, and the session's folder may be under another project.
         others = {str(log) for log in Path(path).with_name(session).rglob("*") if log.name.endswith(self.endings)}
         others.update(log for log in self._sub_agents.get(session, ()) if log in self.logs)
-        main = self._current or _read_transcript(path)
+        main = self._current or _read_transcript(path, self._relayed)
         own: dict[str, Call] = {}
         copied: dict[str, Call] = {}
-        for transcript in chain([main], map(_read_transcript, sorted(others))):
+        for transcript in chain([main], (_read_transcript(log, self._relayed) for log in sorted(others))):
             for maker, calls in transcript.calls.items():
                 for call in calls.values():
                     call.add_to(own if maker in (None, session) else copied)
@@ -201,7 +206,7 @@ class ClaudeCodeSettings(AgentSettings):
     vendors = frozenset({"anthropic", "aws", "openrouter"})
 
 
-def _calls_in(record: Record, state: State) -> list[Call]:
+def _calls_in(record: Record, state: State, relayed: RelayedReplies) -> list[Call]:
     if record.get("type") == "cost-state":
         state["totals of"] = _total_in(record).session
         return []
@@ -214,7 +219,10 @@ def _calls_in(record: Record, state: State) -> list[Call]:
     if as_object(message["usage"]).get("input_tokens") is None:
         raise ValueError("no input count")
     report, time = anthropic.read(message, model=state.get("model")), time_of(record)
-    id = _reply_id(record, message, report.parts[0], state)
+    id, request = text_at(message, "id"), text_at(record, "requestId") or text_at(message, "requestId")
+    if id and not request and "message" in record:
+        id = relayed.id_of(record, id, report.parts[0], state)
+    id = id or request or text_at(record, "uuid") or f"{time} {report.parts[0].counts}"
     # The first folder of the session, since the agent moves about as it works.
     project = state["project"] = state.get("project") or text_at(record, "cwd")
     # A sub-agent's lines have its root's id. Those that a fork copied stay with the session that made the call.
@@ -234,45 +242,13 @@ def _calls_in(record: Record, state: State) -> list[Call]:
     return [own, *advice]
 
 
-def _read_transcript(path: str) -> _Transcript:
+def _read_transcript(path: str, relayed: RelayedReplies) -> _Transcript:
     transcript = _Transcript()
     state: State = {}
     for record in records_in(path, [b'"timestamp"', b'"cost-state"']):
         with suppress(ValueError, OverflowError):
-            transcript.add(record, _calls_in(record, state))
+            transcript.add(record, _calls_in(record, state, relayed))
     return transcript
-
-
-def _reply_id(record: Record, message: dict[str, Any], usage: Usage, state: State) -> str:
-    message_id, request_id = text_at(message, "id"), text_at(record, "requestId") or text_at(message, "requestId")
-    if request_id or not message_id:
-        return message_id or request_id or text_at(record, "uuid") or f"{time_of(record)} {usage.counts}"
-    # With no request id, this came through a relay, and some relays give every reply the same message id.
-    line = {
-        "message": message_id,
-        "request": text_at(record, "requestRef"),
-        "uuid": text_at(record, "uuid"),
-        "time": time_of(record),
-        "input": usage.counts["input_tokens"],
-        "output": usage.counts["output_tokens"],
-    }
-    id, last = message_id, state.get("last line", {})
-    if last.get("message") == message_id:
-        id = last["id"] if _continues(record, line, last) else f"{message_id} {line['uuid'] or line['time']}"
-    state["last line"] = line | {"id": id}
-    return id
-
-
-def _continues(record: Record, line: dict[str, Any], last: dict[str, Any]) -> bool:
-    """Whether a line is one more block of the last line's reply. In doubt it is, so that none counts twice."""
-    if line["request"] and last["request"]:
-        return bool(line["request"] == last["request"])
-    follows_at_once = last["uuid"] and last["uuid"] == record.get("parentUuid")
-    # The result of one tool can be logged before the same reply's call of the next.
-    calls_a_tool = any(block.get("type") == "tool_use" for block in objects(record["message"].get("content"))[:1])
-    same_line = (line["uuid"], line["time"]) == (last["uuid"], last["time"])
-    has_grown = line["output"] > last["output"]
-    return bool(line["input"] == last["input"] and (follows_at_once or calls_a_tool or same_line or has_grown))
 
 
 def _totals_in(path: str) -> list[_Total]:

@@ -21,8 +21,10 @@ from spend_watchdog.core.text import counted
 from spend_watchdog.core.units import MINUTE, duration, micros
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.sources.base.log_files import expand
+from spend_watchdog.sources.base.log_keys import KeyLabels
 from spend_watchdog.sources.base.log_reader import MOST_TOKENS, BadLines, LogClock, clock_of, digest
 from spend_watchdog.sources.base.log_rotation import Line, Place, RotatedLogs
+from spend_watchdog.sources.base.log_skew import Redated, redate
 from spend_watchdog.sources.base.log_source import LogSettings
 
 _TOKENS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
@@ -38,12 +40,6 @@ _LARGEST = {"usd": 10**9, "time": 10**14}
 _YEAR_2001 = 10**9
 _MILLISECONDS = 10**11  # No time in seconds is this large, and no time in milliseconds this small.
 _BAD_LINES_NAMED = 5
-_HEADER = re.compile(r"(?:(?:authorization|[\w-]*api-key): *)?(?:(?:bearer|basic) +)?", re.IGNORECASE)
-# Those with a long random part only, so that a name such as `xai-research-team` stays readable.
-_SECRET = re.compile(
-    r"(sk-|AIza|ABSK|eyJ|ya29\.)\S{20,}"
-    r"|(gsk_|xai-|sk_|csk-|hf_|r8_|fw_|pplx-|nvapi-|tgp_|gh[pousr]_|github_pat_|bedrock-api-key-)\S*[^\W_]{20}\S*"
-)
 
 _Remark = Callable[[str, str], None]  # Warns about a line, given the key and the text.
 
@@ -55,7 +51,9 @@ class UsageLogSettings(LogSettings):
     path: Annotated[Many[FilePath], Field(min_length=1)]
 
     def build(self, config: Config) -> Source:
-        return UsageLog([str(path) for path in self.path], Pricer(config))
+        rules = [rule for rule in config.rules.values() if any(config.sources[name] is self for name in rule.sources)]
+        named_keys = frozenset(key for rule in rules for key in rule.wanted.get("key", ()))
+        return UsageLog([str(path) for path in self.path], Pricer(config), named_keys)
 
 
 class BadLine(ValueError):
@@ -67,28 +65,31 @@ class RunTogether(BadLine):
 
 
 class UsageLog(Source):
-    def __init__(self, patterns: list[str], pricer: Pricer) -> None:
+    def __init__(self, patterns: list[str], pricer: Pricer, named_keys: frozenset[str]) -> None:
         self._patterns = patterns
         self._pricer = pricer
+        self._named_keys = named_keys
+        self._redated: dict[tuple[str, str], Redated] = {}  # By path and first line, while a backlog is read in parts.
 
     def read(self, poll: Poll) -> Reading:
         reading = Reading()
         clocks: dict[str, LogClock] = {}
-        bad_lines = BadLines(poll)
+        bad_lines, keys = BadLines(poll), KeyLabels(self._named_keys, poll, reading)
+        if not poll.continued:
+            self._redated.clear()
         matches = {pattern: _matches(pattern) for pattern in self._patterns}
         for line in RotatedLogs(poll, reading).lines(path for paths in matches.values() for path in paths):
             place = line.place
             if (path := place.path) not in clocks:
                 backlog = poll.continued or not line.offset
-                clocks[path] = clock_of(path, lambda record: _time(record.get("time"))[0], poll.now, backlog=backlog)
+                clocks[path] = clock_of(path, _date, poll.now, backlog=backlog)
             try:
                 if line.too_long:
                     raise BadLine("longer than 16 MB")
                 if text := line.text.strip(b"\0").strip():
-                    reading.charges.append(self._charge(line._replace(text=text), clocks[path], poll, reading))
+                    reading.charges += self._charges(line._replace(text=text), clocks[path], keys, reading)
                     bad_lines.reset()
-                    if line.finished:
-                        place.anchor = digest(text)
+                    place.note_read(text, line.finished)
             except BadLine as bad:
                 if line.finished or isinstance(bad, RunTogether):
                     bad_lines.add(_count_bad(place, str(bad)))
@@ -99,13 +100,25 @@ class UsageLog(Source):
                 raise Failure(reading.error)
         return reading
 
-    def _charge(self, line: Line, clock: LogClock, poll: Poll, reading: Reading) -> Charge:
+    def _redate(self, line: Line, now: float) -> float | None:
+        """When a line was written, if its writer's clock runs ahead."""
+        known = self._redated.get(key := (line.place.path, line.place.head))
+        if not known or line.offset >= known.end:
+            known = self._redated[key] = redate(line.place.path, line.offset, _date, now)
+        if (moved := known.times.get(line.offset)) and line.place.stamp:
+            return max(moved, min(now, line.place.stamp[1] / 10**9))  # It was not there when the file was last read.
+        return moved
+
+    def _charges(self, line: Line, clock: LogClock, keys: KeyLabels, reading: Reading) -> list[Charge]:
+        """The line's call, unless it is known to have been counted."""
+
         def remark(key: str, what: str) -> None:
             if all(notice.key != key for notice in reading.notices):
                 reading.notices.append(Notice(key, f"{line.place.path}:{line.place.line + 1}: {what}"))
 
         record = _record(line.text)
-        when = _dated(record, clock, remark)
+        date = _dated(record, clock, remark)
+        when = self._redate(line, clock.now) or min(date, clock.now)
         counts = _counts(record, remark)
         usage = Usage(_label(record, "model"), counts or {})
         if record.get("usd") is None and not (usage.model and counts):
@@ -117,13 +130,12 @@ class UsageLog(Source):
             cost = self._pricer.cost([usage], when) if usage.tokens else cost
         reading.notices += [guess for guess in cost.guesses if guess not in reading.notices]
         call, key = _label(record, "id"), _label(record, "key")
-        identity = (
-            f"id {call}".encode(errors="replace")
-            if call
-            else f"{line.place.family} {line.offset} ".encode() + line.text
-        )
-        tags = labels(key=key and _key_label(key, poll, reading), project=_label(record, "project"), model=usage.model)
-        return Charge(digest(identity), when, when, cost.usd, usage.tokens, 1, tags, bool(cost.guesses), cost.usage)
+        is_new = line.place.is_new(line, date, clock.now)
+        if not (call or is_new):
+            return []
+        identity = f"id {call}".encode(errors="replace") if call else line.identity
+        tags = labels(key=key and keys.label(key), project=_label(record, "project"), model=usage.model)
+        return [Charge(digest(identity), when, when, cost.usd, usage.tokens, 1, tags, bool(cost.guesses), cost.usage)]
 
 
 def _dated(record: dict[str, Any], clock: LogClock, remark: _Remark) -> float:
@@ -135,7 +147,11 @@ def _dated(record: dict[str, Any], clock: LogClock, remark: _Remark) -> float:
     if clock.lead < -_LATE and not (clock.backlog and has_zone):
         late = duration(round(-clock.lead / MINUTE) * MINUTE)
         remark("past", f"new lines are dated {late} ago, so a shorter window never sees them. {_CHECK_CLOCK}")
-    return clock.corrected(when)
+    return when
+
+
+def _date(record: dict[str, Any]) -> float:
+    return _time(record.get("time"))[0]
 
 
 def _counts(record: dict[str, Any], remark: _Remark) -> dict[str, int] | None:
@@ -161,20 +177,6 @@ def _remark_on_uncounted(record: dict[str, Any], remark: _Remark) -> None:
                 remark(f"usage {name}", f"{name} is not counted. {_ONLY_COUNTED}")
             elif ours not in record:
                 remark(name, f"{name} is not counted. Call it {ours}, and include it in input_tokens")
-
-
-def _key_label(key: str, poll: Poll, reading: Reading) -> str:
-    """Labels are stored and shown, so a secret logged in place of an id is masked, and no two alike: `sk-...Z9x1`."""
-    bare = _HEADER.sub("", key, count=1)
-    if secret := _SECRET.fullmatch(bare):
-        mask = f"{secret[1] or secret[2]}...{bare[-4:]}"
-    elif bare != key and len(bare) >= 12 and " " not in bare:
-        mask = f"...{bare[-4:]}"
-    else:
-        return key
-    fingerprint = digest(bare.encode(errors="replace"))[:8]
-    owner = poll.memo.get(f"mask {mask}") or reading.memo.setdefault(f"mask {mask}", fingerprint)
-    return mask if owner == fingerprint else f"{mask}-{fingerprint}"
 
 
 def _matches(pattern: str) -> list[str]:

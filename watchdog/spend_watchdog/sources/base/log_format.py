@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, TypedDict
@@ -72,6 +72,9 @@ class LogFormat(ABC):
     @abstractmethod
     def homes(user_home: Path) -> list[Path]:
         """Where it keeps its files, unless the config says."""
+
+    def recall(self, states: Iterable[State]) -> None:  # noqa: B027
+        """Told at a start what earlier runs left of each log."""
 
     def note_changes(self, paths: Set[str]) -> None:  # noqa: B027
         """Told at each poll which logs have appeared, changed or gone."""

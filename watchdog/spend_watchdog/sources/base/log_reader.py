@@ -1,6 +1,7 @@
 """Reads a file of JSON lines from where the last poll stopped, dates its lines and keeps count of the bad ones."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -70,11 +71,13 @@ def has_any(text: bytes, markers: Sequence[bytes]) -> bool:
     return any(map(text.__contains__, markers))
 
 
-def records_in(path: str, markers: Sequence[bytes]) -> Iterator[dict[str, Any]]:
+def records_in(path: str, markers: Sequence[bytes], end: float = math.inf) -> Iterator[dict[str, Any]]:
     """Those of the lines that hold a marker. Bad ones are left out: they are reported when the log is followed."""
     with open(path, "rb", buffering=0) as file:
         for block in Bookmark().read_on(file, markers):
-            for line in block.lines:
+            for offset, line in block.with_offsets():
+                if offset >= end:
+                    return
                 if has_any(line, markers):
                     with suppress(ValueError):
                         yield parse(line)
@@ -112,7 +115,7 @@ def parse(text: bytes) -> dict[str, Any]:
 
 
 class LogClock(NamedTuple):
-    """Dates the lines of a log whose writer's clock differs from this host's."""
+    """Dates the lines of a log with one writer, whose clock may differ from this host's."""
 
     now: float
     lead: float = 0  # Seconds by which the last line's date is later than the moment it was written.

@@ -1,20 +1,23 @@
 """Follows a `usage-log` through rotation, truncation, copies and edits. A file is known by its inode.
 
-A line with no id is known by its family, its offset and its text. So there are three ways to count it once:
+A line with no id is known by its family, its offset and its text. So there are these ways to count it once:
 
     the same file, grown             go on from the offset, if the bytes before it are what they were
     trimmed or edited under one name go on after the last line that was read, wherever that now is
+    the same, with that line gone    go on from the first line that is dated later than any that was read
     a copy                           go on from where the original was read to, in its family
+    appended to an archive           from the original's first line on, take its family and its offsets
 """
 
 import glob
 import os
 import re
 import stat
-from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, BinaryIO, NamedTuple
 
 from spend_watchdog.core.errors import Failure
@@ -24,6 +27,8 @@ from spend_watchdog.sources.base.log_reader import Bookmark, digest
 
 _FILE, _FORMER, _WAITING = "file ", "former ", "waiting"  # In the memo.
 _MOST_FORMER = 200
+_RECENT_LINES = 8
+_HEAD = 4096  # Bytes of the first line by which a file is recognized.
 _COPY_WAIT = 2  # Seconds, for the original of what may be a copy to be truncated.
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".lz4")
 _BYTES_PER_READING = 8 * 1024 * 1024
@@ -42,14 +47,34 @@ class Place(Bookmark):
     head: str  # A hash of the first line.
     line: int = 0  # How many have been read.
     anchor: str = ""  # A hash of the last line that was read well.
+    recent: list[str] = field(default_factory=list)  # Of the last few, since an edit may delete that one.
     stamp: list[int] = field(default_factory=list)  # Size and modification time when last read to its end.
     start: int = 0  # The lines before this offset were counted in another family, before a trim or an edit.
+    shift: int = 0  # In an archive: the offset at which the lines of its present family begin.
+    newest: float = 0  # The latest date of any line, leaving out those in the future.
+    counted_until: float = 0  # After an edit that lost the place: the lines up to this date were read before.
     extra: dict[str, Any] = field(default_factory=dict)  # For the parser.
 
     @classmethod
     def restored(cls, known: dict[str, Any], path: str) -> "Place":
         """A copy to work on: the memo itself changes only when a reading is filed."""
         return replace(cls(**known), path=path, extra=dict(known["extra"]))
+
+    def note_read(self, text: bytes, finished: bool) -> None:
+        hashed = digest(text)
+        self.recent = [*self.recent[1 - _RECENT_LINES :], hashed]
+        if finished:
+            self.anchor = hashed
+
+    def is_new(self, line: "Line", date: float, now: float) -> bool:
+        """False for a line that was counted under another identity. It is asked of each good line, in order."""
+        if self.counted_until and self.counted_until < date <= now:
+            self.counted_until = 0
+        elif self.counted_until:
+            self.start = line.offset + len(line.text)
+        if date <= now and line.finished:
+            self.newest = max(self.newest, date)
+        return line.offset >= self.start
 
 
 class Line(NamedTuple):
@@ -58,6 +83,15 @@ class Line(NamedTuple):
     text: bytes
     finished: bool  # This and the next are as in a `Block`.
     too_long: bool
+
+    @property
+    def identity(self) -> bytes:
+        return f"{self.place.family} {self.offset - self.place.shift} ".encode() + self.text
+
+
+def places_in(memo: Mapping[str, Any]) -> list[Place]:
+    """Of the files that are followed, and then of those that were."""
+    return [Place(**known) for prefix in (_FILE, _FORMER) for key, known in memo.items() if key.startswith(prefix)]
 
 
 class RotatedLogs:
@@ -142,12 +176,15 @@ class RotatedLogs:
         if not place.offset:
             place.head = _head_of(file)  # The first line may have been torn when it was last seen.
         before = place.offset - self._bytes
+        heads = self._heads
         for block in place.read_on(file):
             for offset, text in block.with_offsets():
                 if self._is_full():
                     place.move(file, offset)
                     place.skipping = False
                     break
+                if heads and (head := digest(text[:_HEAD].strip())) in heads and head != place.head:
+                    self._note_archived(place, offset, heads[head])
                 yield Line(place, offset, text, block.finished, block.too_long)
                 place.line += block.finished
                 self._lines += 1
@@ -156,6 +193,23 @@ class RotatedLogs:
                 stamp = []
                 break
         self._memo[key] = asdict(replace(place, stamp=stamp))
+
+    @cached_property
+    def _heads(self) -> dict[str, list[Place]]:
+        """The places as the last poll left them, by their first line."""
+        heads = defaultdict(list)
+        for place in places_in(self._poll.memo):
+            heads[place.head].append(place)
+        return heads
+
+    def _note_archived(self, place: Place, offset: int, alike: list[Place]) -> None:
+        """Another file began with the line at `offset`. If it was appended here, its lines keep their ids."""
+        for other in alike:
+            # Workers can write identical lines, but at about the same time, and they leave them where they are.
+            came_later = other.head != other.anchor and (place.stamp or place.shift)
+            if other.origin != place.origin and (came_later or _head_at(other.path) != other.head):
+                place.family, place.shift, place.start = other.family, offset - other.shift, offset + other.start
+                return
 
     def _first_place(self, key: str, file: BinaryIO, path: str) -> Place | None:
         """Where to start in a file with no known past. None if it is too early to say."""
@@ -167,8 +221,10 @@ class RotatedLogs:
             if former.head == head and former.fits(file):
                 return former
             # A file of one repeated line cannot be told from a new one that starts the same way.
-            if former.head != former.anchor and not _skip_to(file, former.anchor, place) and former.head == head:
-                place.family = former.family
+            if former.head != former.anchor and (_skip_to(file, former, place) or former.head == head):
+                place.newest = former.newest
+                if not place.start or place.anchor not in (former.anchor, *former.recent[-1:]):
+                    place.counted_until = former.newest  # Its end is gone, or is yet to be written back.
         others = self._known(_FILE) | self._known(_FORMER)
         alike = {name: other for name, other in others.items() if other["head"] == head and other["origin"] != path}
         for name, other in alike.items():
@@ -214,8 +270,15 @@ def _files_beside(path: str) -> _Files:
 
 def _head_of(file: BinaryIO) -> str:
     file.seek(0)
-    first = file.readline(4096)
+    first = file.readline(_HEAD)
     return digest(first.strip()) if first else ""
+
+
+def _head_at(path: str) -> str:
+    if _regular_files([path]):
+        with suppress(OSError), open(path, "rb") as file:
+            return _head_of(file)
+    return ""
 
 
 def _is_named_after(path: str, original: str) -> bool:
@@ -223,11 +286,12 @@ def _is_named_after(path: str, original: str) -> bool:
     return bool(re.match(re.escape(os.path.splitext(original)[0]) + r"[-._ ]", path))
 
 
-def _skip_to(file: BinaryIO, anchor: str, place: Place) -> bool:
+def _skip_to(file: BinaryIO, former: Place, place: Place) -> bool:
     """Move `place` past the last line that was read before the file was edited or trimmed, if it is there."""
+    anchors = {former.anchor, *former.recent}
     lines = (line for block in Bookmark().read_on(file) for line in block.with_offsets())
     for number, (offset, text) in enumerate(lines, 1):
-        if digest(text.strip()) == anchor:
-            place.start, place.line, place.anchor = offset + len(text), number, anchor
+        if (hashed := digest(text.strip())) in anchors:
+            place.start, place.line, place.anchor, place.recent = offset + len(text), number, hashed, former.recent
     place.move(file, place.start)
     return bool(place.start)

@@ -145,6 +145,8 @@ class LogSource(Source):
         self._format.note_changes(changed)
         afresh = poll.since < self._since or "begun" not in poll.memo  # A start, a longer rule or a new database.
         self._since = poll.since
+        if afresh:
+            self._format.recall(known["state"] for key, known in poll.memo.items() if key.startswith(_LOG))
         if afresh or not changed <= logs.keys():
             present = {_LOG + stamp.inode for stamp in logs.values()}
             reading.memo.update({key: None for key in poll.memo if key.startswith(_LOG) and key not in present})
