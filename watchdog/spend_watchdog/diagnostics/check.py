@@ -15,6 +15,7 @@ from spend_watchdog.daemon import control
 from spend_watchdog.daemon.offline import RunUntil, opened
 from spend_watchdog.daemon.snapshot import Snapshot, snapshot
 from spend_watchdog.engine.engine import Engine
+from spend_watchdog.engine.polling import Poller
 from spend_watchdog.store import folder
 
 T = TypeVar("T")
@@ -67,6 +68,10 @@ class _Checker:
 
     def read(self, sources: Iterable[str]) -> None:
         pollers = [self._engine.pollers[name] for name in sources]
+        self._read_at_once([poller for poller in pollers if not poller.settings.price_source()])
+        self._read_at_once([poller for poller in pollers if poller.settings.price_source()])  # Their prices are in now.
+
+    def _read_at_once(self, pollers: list[Poller]) -> None:
         for poller in pollers:
             poller.read_once()
         self._run_until(lambda: all(poller.finished for poller in pollers))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -26,7 +27,9 @@ _BATCH = 1000
 _UPDATE_EVERY = 6 * HOUR
 _RETRY_AFTER = 15 * MINUTE
 _UPDATE_DEADLINE = 2 * MINUTE
-_DAYS_SEARCHED = 7  # For a source's last day with spend.
+_DAYS_READ = 7  # Of a source that lends its price, to find its last day with spend.
+_DAYS_SEARCHED = 35  # Of what is stored already.
+_MOST_UNPRICED = 3600
 _PRICE_LASTS = MINUTE
 
 
@@ -90,7 +93,7 @@ def read_since(context: Context, source: str, now: float) -> float:
     """How far back a source must be read: for its rules, and further if another takes its price from it."""
     since = context.totals.needed_since(source, now)
     lends = any(other.price_source() == source for other in context.config.sources.values())
-    return min(since, now - _DAYS_SEARCHED * DAY) if lends else since
+    return min(since, now - _DAYS_READ * DAY) if lends else since
 
 
 class BorrowedPrice:
@@ -102,6 +105,7 @@ class BorrowedPrice:
         self._needed = any(name in rule.sources and rule.measure == "spend" for rule in context.config.rules.values())
         self._price = 0.0  # Micro-dollars for a token.
         self._expires = float("-inf")
+        self._unpriced: deque[Charge] = deque(maxlen=_MOST_UNPRICED)  # They are filed again once there is a price.
 
     def apply(self, reading: Reading) -> Failure | None:
         """Price the reading's charges. Gives a failure if a rule needs dollars and there is no price."""
@@ -109,24 +113,28 @@ class BorrowedPrice:
             return None
         if (now := self._context.runtime.monotonic()) >= self._expires and (price := self._latest(self._lender)):
             self._price, self._expires = price, now + _PRICE_LASTS
-        reading.charges = [charge._replace(usd=round(charge.tokens * self._price)) for charge in reading.charges]
-        if self._price or not self._needed:
+        if self._price:
+            charges, self._unpriced = [*self._unpriced, *reading.charges], deque(maxlen=_MOST_UNPRICED)
+            reading.charges = [charge._replace(usd=round(charge.tokens * self._price)) for charge in charges]
+            return None
+        self._unpriced += reading.charges
+        if not self._needed:
             return None
         health = self._context.store.health.get(self._lender)
-        return Failure(
-            f"it has no price, since {self._lender} shows no spend in the last {_DAYS_SEARCHED} days. "
-            "Set price, or limit tokens",
-            permanent=health is not None and health.state != "starting",
-        )
+        if health is None or health.state == "starting":
+            return Failure(f"it has no price yet, and waits for {self._lender} to be read")
+        why = "cannot be read" if health.state == "blind" else f"shows no spend in the last {_DAYS_READ} days"
+        return Failure(f"it has no price, since {self._lender} {why}. Set price, or limit tokens", permanent=True)
 
     def _latest(self, lender: str) -> float:
         ledger, now = self._context.store.ledger, self._context.runtime.now()
-        for days in range(1, _DAYS_SEARCHED + 1):
+
+        def over(days: int) -> float:
             charges = [entry.charge for entry in ledger.summary(lender, now - days * DAY, by_labels=False)]
             usd, tokens = sum(charge.usd for charge in charges), sum(charge.tokens for charge in charges)
-            if usd > 0 and tokens > 0:
-                return usd / tokens
-        return 0
+            return usd / tokens if usd > 0 and tokens > 0 else 0
+
+        return over(_DAYS_SEARCHED) and next(filter(None, map(over, range(1, _DAYS_SEARCHED + 1))))
 
 
 class PriceUpdater:
