@@ -20,6 +20,7 @@ KINDS = {
         "aws-bedrock": "aws_bedrock:BedrockSettings",
         "aws-cost-explorer": "aws_cost_explorer:CostExplorerSettings",
         "gateway": "gateway:GatewaySettings",
+        "traffic": "traffic:TrafficSettings",
     },
     "targets": {
         "process": "process:ProcessSettings",
