@@ -14,9 +14,12 @@ import psutil
 from benchmarks.litellm_proxy import KEY, litellm_proxy
 from benchmarks.scoreboard import peers as pins
 from benchmarks.scoreboard.tables import US, Table, peak_mib, scratch_host
+from tests.real.sandbox import why_unavailable
 from tests.support import fast_loop, sped_up
 from tests.support.host import PROGRAM, eventually
+from tests.support.late_provider import LateProvider
 from tests.support.model_provider import Provider
+from tests.support.private import in_private
 
 LIMIT, GIVE_UP_AT = 50, 250
 REPLY, PAUSE = 0.04, 0.04  # Together the incident's 2 s, 25 times as fast.
@@ -64,6 +67,10 @@ def play(peers):
                 agent = [sys.executable, fast_loop.__file__, *shape, "--model", case, "--pause", str(PAUSE)]
                 table.add(case, f"LiteLLM {pins.version('litellm')}", *_trial(provider, agent, url, guard=proxy.pid))
     table.add("4 processes", f"{US} run, polling a provider that is 5m late", *_polling())
+    if reason := why_unavailable():
+        print(f"The row for traffic is left out: it {reason}", file=sys.stderr)
+    else:
+        table.add("4 processes", f"{US} run, the same with traffic beside it", *in_private(_traffic))
     yield table
 
 
@@ -107,3 +114,14 @@ def _polling():
         billed, last_fit = len(calls) * sped_up.CALL, calls[int(LIMIT / sped_up.CALL) - 1]
         waited = (calls[-1] - last_fit) * sped_up.SPEED / 25
         return billed, billed - LIMIT, waited, len(host.alive()), peak_mib(host.daemon.pid)
+
+
+def _traffic():
+    """Played at the incident's own speed, over TLS. Its time to stop runs to the pause, and is scaled as above."""
+    with scratch_host() as host:
+        provider = LateProvider(host, every="2s")
+        provider.pause_and_kill()
+        calls = provider.openai.calls[1:]
+        waited = (calls[-1] - calls[int(LIMIT / sped_up.CALL) - 1]) / 25
+        survivors = len(host.alive("fast_loop.py"))
+        return provider.billed, provider.billed - LIMIT, waited, survivors, peak_mib(host.daemon.pid)
