@@ -93,7 +93,7 @@ def test_a_name_that_fits_two_tripped_keys_resumes_neither(world):
     world.spend(120, key="w2")
     world.api.extra = {"names": {"w1": "nightly", "w2": "nightly"}}
     world.run()
-    with pytest.raises(Refusal, match='several keys are named "nightly"'):
+    with pytest.raises(Refusal, match='several values are named "nightly"'):
         world.resume("daily", value="nightly", allow="5")
 
 

@@ -89,11 +89,11 @@ def test_spend_that_goes_on_alarms_at_a_tenth_and_at_each_doubling(world):
     alarms = []
     for usd in (4, 1, 4, 1, 9, 1):
         world.spend(usd)
-        world.run()
+        world.run(310, tick=60)
         world.restart()
         alarms.append(len(world.team.texts("critical")) - 1)
     assert alarms == [0, 1, 1, 2, 2, 3]
-    assert "burst is still spending: $20.00 since the stop" in world.team.texts()[-1]
+    assert "burst is still spending: $50.00 since the stop" in world.team.texts()[-1]
 
 
 def test_dry_run_does_everything_but_the_stop(world):

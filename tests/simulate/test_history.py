@@ -79,7 +79,7 @@ def test_a_shared_limit_leaves_room_for_one_runaway_beside_the_usual_work(histor
         "burst": {"trips": 0, "peak": 36, "suggested": 100},
         "own": {"trips": 2, "peak": 30, "suggested": 60},
     }
-    assert "for session a (app, 2026-03-18 12:00)" in history(rules).stdout
+    assert "for session app, 2026-03-18 12:00" in history(rules).stdout
 
 
 def test_a_month_counts_from_its_first_day_and_two_days_of_past_do_not_pass_for_a_month(history, work):

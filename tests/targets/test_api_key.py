@@ -61,7 +61,8 @@ def told(world):
 def test_only_the_keys_named_are_disabled_and_resume_restores_them(api, world):
     api.trip(f"keys: {api.b.id}")
     assert (api.stopped(), standing(world)) == (["b"], "stopped")
-    assert f"disabled 1 key ({api.b.id} (b))" in told(world)
+    label = "b" if len(api.b.id) == 64 else f"{api.b.id} (b)"  # A hash is left out.
+    assert f"disabled 1 key ({label})" in told(world)
     assert "Restored" in world.resume("r")
     assert api.stopped() == []
 
@@ -190,7 +191,7 @@ def test_each_key_stops_the_offender_alone_and_only_if_it_is_selected(api, world
     api.spend(api.b, 11)
     world.run(60)
     assert (len(world.incidents()), api.stopped()) == (2, ["a"])
-    assert f"key {api.b.id} was spared" in told(world)
+    assert f"key {'b' if len(api.b.id) == 64 else api.b.id} was spared" in told(world)
 
 
 @only("openrouter")

@@ -48,7 +48,7 @@ def test_it_runs_once_in_an_incident_also_across_a_restart(world):
     world.run(60)
     assert lines(world) == ["stop"]
 
-    assert "Restored: sh." in world.resume("burst")
+    assert "Restored: what sh stopped." in world.resume("burst")
     world.run()
     trip(world)
     assert lines(world) == ["stop", "undo", "stop"]
@@ -173,14 +173,14 @@ def test_root_does_not_run_what_the_services_user_recorded(world):
     configure(world, name="renamed", run="true")
     os.chown(world.config.state_dir, 65534, 65534)
 
-    assert "NOT restored: true: root does not run" in world.resume("burst")
+    assert "NOT restored: what true stopped: root does not run" in world.resume("burst")
     assert not (world.folder / "ran").exists()
 
 
 def test_an_undo_that_fails_is_told_and_can_be_mended(world):
     configure(world, run="true", undo="false")
     trip(world)
-    assert "NOT restored: true: false ended with status 1" in world.resume("burst")
+    assert "NOT restored: what true stopped: false ended with status 1" in world.resume("burst")
 
     configure(world, run="true", undo=sh("touch ran"))
     assert (world.folder / "ran").exists()

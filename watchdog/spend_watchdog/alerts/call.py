@@ -5,6 +5,7 @@ from spend_watchdog.clients import twilio
 from spend_watchdog.config.settings import Config, MinLevel
 from spend_watchdog.config.values import Interval
 from spend_watchdog.core.alerts import Alert
+from spend_watchdog.core.names import shortened
 from spend_watchdog.core.ports import Channel, Undelivered
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
@@ -43,7 +44,7 @@ class Call(Channel):
 
 def speech(alert: Alert) -> str:
     """What happened and whether it was stopped. Nobody can take down a command by ear."""
-    lines = (safe(line, 200).rstrip(".") + "." for line in (*alert.headlines[:2], *alert.brief[:2]))
+    lines = (safe(shortened(line), 200).rstrip(".") + "." for line in (*alert.headlines[:2], *alert.brief[:2]))
     mode = ", in dry-run" if alert.dry_run else ""
     news = safe(f"This is spend watchdog on {alert.host}{mode}. {' '.join(lines)}", _LONGEST)
     repeats = alert.level == "critical" and alert.incidents

@@ -10,6 +10,7 @@ from spend_watchdog.config.settings import AlertSettings, Config, MinLevel
 from spend_watchdog.config.traits import Machine, Suggestion
 from spend_watchdog.config.values import Phone, SecretText, Url, Words
 from spend_watchdog.core.alerts import Alert
+from spend_watchdog.core.names import shortened
 from spend_watchdog.core.ports import Channel, Undelivered
 from spend_watchdog.host import children
 
@@ -75,7 +76,7 @@ def render(alert: Alert) -> str:
     room = TWO_SEGMENTS - _size(origin) - _size(command)
     first, *others = alert.headlines
     # With many headlines, the fate of the stops must not be what gets pushed out.
-    lines = [_gsm(line) for line in (first, *others[:2], *alert.brief[:1], *others[2:], *alert.brief[1:])]
+    lines = [_gsm(shortened(line)) for line in (first, *others[:2], *alert.brief[:1], *others[2:], *alert.brief[1:])]
     while len(lines) > 1 and _size("\n".join(_cut(line, 70) for line in lines)) > room:
         lines.pop()
     width = room

@@ -11,7 +11,22 @@ from spend_watchdog.config.document import ConfigError
 from spend_watchdog.core.errors import Failure, Refusal
 
 # Each is a module in this folder with a click command named `command`.
-COMMANDS = ["demo", "init", "check", "simulate", "drill", "install", "run", "exec", "status", "report", "resume", "ack"]
+COMMANDS = [
+    "demo",
+    "init",
+    "check",
+    "simulate",
+    "drill",
+    "install",
+    "run",
+    "exec",
+    "status",
+    "report",
+    "stop",
+    "resume",
+    "allow",
+    "ack",
+]
 
 
 class _Commands(click.Group):

@@ -8,7 +8,7 @@ import click
 
 from spend_watchdog.cli.common import config_option, load_config
 from spend_watchdog.core.errors import Refusal
-from spend_watchdog.core.inbox import ResumeRequest
+from spend_watchdog.core.inbox import Reply, ResumeRequest
 from spend_watchdog.core.text import safe
 from spend_watchdog.daemon import offline, stranded
 
@@ -37,6 +37,11 @@ def command(rules: tuple[str, ...], everything: bool, value: str | None, allow: 
     reply = offline.submit(config, request)
     if everything and not value and reply.status == 0:
         reply = stranded.restore(config, reply)
+    finish(reply)
+
+
+def finish(reply: Reply) -> None:
+    """Print the engine's reply, and exit with its status."""
     if reply.status == 2:
         raise Refusal("\n".join(reply.lines))
     click.echo("\n".join(reply.lines))

@@ -77,9 +77,10 @@ def client(account: TwilioAccount) -> Iterator[Any]:
     try:
         yield twilio
     except TwilioRestException as error:
-        said = f": {explain(error.code, safe(error.msg, 200))}" if error.code else ""
+        # On a trial account some refusals have a reason and the code 0.
+        said = explain(error.code, safe(error.msg, 200)) if error.code else safe(error.msg, 200)
         refused = 400 <= error.status < 500 and error.status not in (408, 429)
-        raise Failure(f"Twilio answered HTTP {error.status}{said}", permanent=refused) from None
+        raise Failure(f"Twilio answered HTTP {error.status}: {said}", permanent=refused) from None
     except ValueError:
         raise Failure("Twilio answered with something that is not JSON") from None
     except OSError as error:

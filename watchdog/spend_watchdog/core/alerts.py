@@ -1,10 +1,13 @@
 """What the owner is told, apart from how each channel words it."""
 
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Level = Literal["info", "warning", "critical"]
 LEVELS: tuple[Level, ...] = ("info", "warning", "critical")
+
+Subject = tuple[str, str]  # A rule and one of its groups.
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,12 @@ class Alert:
     commands: tuple[str, ...] = ()  # What to type to resume.
     incidents: tuple[int, ...] = ()
     dry_run: bool = False
+    is_outcome: bool = False  # It completes a critical alert that said "still stopping", so it goes where that went.
+    warns_of: tuple[Subject, ...] = ()  # For `warn_at`: whom each headline is about.
+
+    @property
+    def reach(self) -> Level:
+        return "critical" if self.is_outcome else self.level
 
     @property
     def origin(self) -> str:
@@ -32,4 +41,16 @@ class Alert:
         return [f"{self.origin}: {first}", *others, *self.details, *resume]
 
     def reaches(self, min_level: Level) -> bool:
-        return LEVELS.index(self.level) >= LEVELS.index(min_level)
+        return LEVELS.index(self.reach) >= LEVELS.index(min_level)
+
+    def without(self, outdated: Container[Subject]) -> "Alert | None":
+        """Less its warnings about these. None if nothing is left."""
+        kept = {
+            subject: line
+            for subject, line in zip(self.warns_of, self.headlines, strict=False)
+            if subject not in outdated
+        }
+        if len(kept) == len(self.warns_of):
+            return self
+        headlines = (*kept.values(), *self.headlines[len(self.warns_of) :])
+        return replace(self, headlines=headlines, warns_of=tuple(kept)) if kept else None

@@ -22,13 +22,28 @@ class AckRequest:
     acknowledged_by: str
 
 
-Request = AckRequest | ResumeRequest
+@dataclass(frozen=True)
+class StopRequest:
+    rules: tuple[str, ...]
+    value: str | None = None
+    by: str = ""
+
+
+@dataclass(frozen=True)
+class AllowRequest:
+    rule: str
+    amount: str  # As typed.
+    value: str | None = None
+    by: str = ""
+
+
+Request = AckRequest | ResumeRequest | StopRequest | AllowRequest
 
 
 @dataclass(frozen=True)
 class Reply:
     lines: list[str]
-    status: int  # For the command line to exit with.
+    status: int  # For the command line to exit with. 2 is a refusal, which has changed nothing.
 
 
 class Command(NamedTuple):
@@ -36,6 +51,7 @@ class Command(NamedTuple):
 
     request: Request
     reply: Callable[[Reply], None]
+    program: str | None = None  # What commands start with where this one was typed, if that is not a shell.
 
 
 class Push(NamedTuple):

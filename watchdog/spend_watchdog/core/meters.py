@@ -13,6 +13,8 @@ from spend_watchdog.core.rules import EVERYTHING, Resume, Rule, Verdict, latest_
 from spend_watchdog.core.units import DAY, MINUTE, QUARTER_HOUR, Period
 from spend_watchdog.core.windows import PeriodTally, RepeatTally, RollingTally
 
+Allowed = Mapping[str, list[tuple[float, int]]]  # The live map from group to what `allow` has added, and when.
+
 
 class Meter(ABC):
     """One rule's standing. `resumes` is the live map from group to its latest resume."""
@@ -167,15 +169,17 @@ class RollingMeter(ChargeMeter):
 class PeriodMeter(ChargeMeter):
     _tallies: defaultdict[str, PeriodTally]
 
-    def __init__(self, rule: Rule, resumes: Mapping[str, Resume], period: Period) -> None:
+    def __init__(self, rule: Rule, resumes: Mapping[str, Resume], period: Period, allowed: Allowed) -> None:
         super().__init__(rule, resumes, partial(PeriodTally, period, rule.lag))
         self._period = period
-        self.changed = dict.fromkeys(group for group in resumes if bool(group) == bool(rule.each))
+        self._allowed = allowed
+        self.changed = dict.fromkeys(group for group in (*resumes, *allowed) if bool(group) == bool(rule.each))
 
     def _verdicts_of(self, group: str, now: float) -> list[Verdict]:
         current, tally = self._period.start(now), self._tallies[group]
         tally.forget_before(self.rule.reaches_back_to(now))
-        if self._is_empty(group) and group not in self.resumes:  # An allowance is worth showing before it is used.
+        # An allowance is worth showing before it is used.
+        if self._is_empty(group) and group not in self.resumes and group not in self._allowed:
             return []
         found = [Verdict(group, tally.totals.get(current, 0), self.limit(group, now), current)]
         for start, total in tally.totals.items():
@@ -195,8 +199,13 @@ class PeriodMeter(ChargeMeter):
     def limit(self, group: str, now: float) -> int:
         resume = self.resumes.get(group) or self.resumes.get(EVERYTHING)
         if resume and resume.allow and self._period.start(resume.at) == self._period.start(now):
-            return resume.allow
-        return self.rule.limit
+            return resume.allow + self._extra(group, now)
+        return self.rule.limit + self._extra(group, now) + (self._extra(EVERYTHING, now) if group else 0)
+
+    def _extra(self, group: str, now: float) -> int:
+        if group not in self._allowed:
+            return 0
+        return sum(amount for at, amount in self._allowed[group] if self._period.start(at) == self._period.start(now))
 
     def spent(self, group: str, now: float) -> int:
         return self._tallies[group].totals.get(self._period.start(now), 0) if group in self._tallies else 0
@@ -256,9 +265,9 @@ class RateMeter(Meter):
         return any(gauge.estimated for gauge in self.running(group))
 
 
-def meter_for(rule: Rule, resumes: Mapping[str, Resume]) -> Meter:
+def meter_for(rule: Rule, resumes: Mapping[str, Resume], allowed: Allowed) -> Meter:
     if rule.per:
-        return PeriodMeter(rule, resumes, rule.per)
+        return PeriodMeter(rule, resumes, rule.per, allowed)
     if rule.within and rule.measure == "repeats":
         return RepeatMeter(rule, resumes, partial(RepeatTally, rule.within))
     if rule.within:

@@ -12,7 +12,7 @@ from spend_watchdog.core.charges import Gauge
 from spend_watchdog.core.rules import Resume
 
 StopState = Literal["stopping", "stopped", "failed", "dry-run"]
-Cause = Literal["limit", "blind"]
+Cause = Literal["limit", "blind", "hand"]  # The last is the `stop` command.
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Stop:
     notes: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)  # How to start again what `resume` does not.
     told: str = ""  # The `news` that the owner last heard. The announcer writes it.
+    revived: list[str] = field(default_factory=list)  # Held, found up and stopped again. The announcer empties it.
     pursued: list[str] = field(default_factory=list)  # Ids of the resources that the latest sweep set out to stop.
 
     @property
@@ -58,7 +59,12 @@ class Incident:
 
     @property
     def holds_something(self) -> bool:
-        return bool(self.stops) and not self.dry_run
+        """A stop by hand does even with no target: a gateway refuses all its calls."""
+        return (bool(self.stops) or self.cause == "hand") and not self.dry_run
+
+    @property
+    def is_stopping(self) -> bool:
+        return any(stop.state == "stopping" for stop in self.stops.values())
 
     @property
     def is_routine(self) -> bool:
@@ -96,7 +102,7 @@ class Delivery:
 
 @dataclass
 class RuleMemory:
-    """What one rule remembers, by group. `Resumes` writes the first and the last two, and `Judge` the others."""
+    """What one rule remembers, by group. `Resumes` writes the first and the last three, and `Judge` the others."""
 
     resumes: dict[str, Resume] = field(default_factory=dict)
     warned: dict[str, tuple[float | None, float]] = field(default_factory=dict)  # Period and percentage.
@@ -104,6 +110,7 @@ class RuleMemory:
     rehearsed: dict[str, list[float]] = field(default_factory=dict)  # Periods that tripped in a dry run.
     blind_excused: list[str] = field(default_factory=list)  # Sources that `when_blind` ignores until each reads again.
     lifted: dict[str, tuple[float, int]] = field(default_factory=dict)  # By `resume_after`: when last, and how often.
+    allowed: dict[str, list[tuple[float, int]]] = field(default_factory=dict)  # By `allow`: when, and how much.
 
 
 @dataclass
@@ -149,6 +156,7 @@ class State:
     notices: dict[str, tuple[float, str]] = field(default_factory=dict)  # Notices: when last seen, and the text.
     bought: dict[str, list[float]] = field(default_factory=dict)  # Outbox: when paid alerts were sent.
     known: dict[str, dict[str, ConfigIdentity]] = field(default_factory=dict)  # renames: by section and lasting key.
+    leak_told_at: float | None = None  # Announcer: the last alarm about spend after a stop.
     crashes: list[float] = field(default_factory=list)  # announce_return: those of the last hour.
 
     def ledger_key(self, source: str) -> str:
@@ -157,7 +165,7 @@ class State:
 
     def needs_resume(self, incident: Incident) -> bool:
         """Also if its rule has lost its targets since: what they changed is undone only when it closes."""
-        return incident.holds_something or bool(self.holds_of(incident))
+        return incident.holds_something or incident.cause == "hand" or bool(self.holds_of(incident))
 
     def holds_of(self, incident: Incident) -> list[Hold]:
         return [hold for hold in self.holds.values() if incident.id in hold.incidents]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from spend_watchdog.core.ports import Found, Outcome, Target
+from spend_watchdog.core.ports import Found, Outcome, Sweep, Target
 from spend_watchdog.core.state import Stop
 from spend_watchdog.core.text import counted, safe
 
@@ -16,12 +16,19 @@ def rehearsed(stop: Stop, target: Target, found: Found) -> None:
     stop.problems, stop.notes = _lines(found.problems), _lines(found.notes)
 
 
-def enforced(stop: Stop, target: Target, found: Found, outcome: Outcome) -> None:
+def revived(sweep: Sweep, found: Found, outcome: Outcome) -> list[str]:
+    """The labels of what was held and down, and yet had to be stopped again: someone has switched it back on."""
+    stopped = set(outcome.stopped) if sweep.succeeded else set()
+    return [resource.label for resource in found.resources if resource.id in sweep.holds and resource.label in stopped]
+
+
+def enforced(stop: Stop, target: Target, found: Found, outcome: Outcome, revived: Sequence[str]) -> None:
     if stop.state == "dry-run":
         stop.count, stop.names, stop.summary = 0, [], ""
     stop.problems = _lines([*outcome.survivors, *found.problems])
     stop.state = "failed" if stop.problems else "stopped"
-    stop.count += len(outcome.stopped)
+    stop.count = max(stop.count + len(outcome.stopped) - len(revived), len(outcome.stopped))
+    stop.revived = _lines([*stop.revived, *revived], quietly=True)
     stop.names = _lines([*stop.names, *outcome.stopped[:_MOST_LINES]], quietly=True)
     advised(stop, outcome.hints)
     if outcome.stopped or outcome.survivors or not stop.notes:

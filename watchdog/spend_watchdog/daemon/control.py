@@ -7,21 +7,34 @@ from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, TypeAdapter, ValidationError
+from pydantic_core import to_json
 
-from spend_watchdog.core.inbox import Command, Inbox, Reply, Request
+from spend_watchdog.core.inbox import (
+    AckRequest,
+    AllowRequest,
+    Command,
+    Inbox,
+    Reply,
+    Request,
+    ResumeRequest,
+    StopRequest,
+)
 from spend_watchdog.daemon.snapshot import Snapshot
 from spend_watchdog.store import folder
 
 STATUS = "status.json"
 
-_REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(union_mode="left_to_right")])
+# A daemon of the first release may still be running after an upgrade, and it takes any object that it does not know
+# for `resume --all`. So the requests that came later travel inside a list, which it refuses.
+_Sent = tuple[StopRequest] | tuple[AllowRequest] | AckRequest | ResumeRequest
+_REQUEST: TypeAdapter[_Sent] = TypeAdapter(Annotated[_Sent, Field(union_mode="left_to_right")])
 _REPLY = TypeAdapter(Reply)
 _SNAPSHOT = TypeAdapter(Snapshot)
 
 
 def send(state_dir: Path, request: Request) -> Path:
     path = state_dir / f"{time.time_ns()}-{os.getpid()}.request"
-    folder.replace(path, _REQUEST.dump_json(request))
+    folder.replace(path, to_json(request if isinstance(request, AckRequest | ResumeRequest) else [request]))
     return path
 
 
@@ -75,8 +88,9 @@ class Control:
         body = path.read_bytes()
         folder.discard(path)  # First, so that after a crash it cannot resume some later incident.
         try:
-            request = _REQUEST.validate_json(body)
+            sent = _REQUEST.validate_json(body)
         except ValidationError as error:
             self.replies.append((path, Reply([str(error)], 2)))
         else:
+            request = sent[0] if isinstance(sent, tuple) else sent
             self._inbox.send(Command(request, lambda reply: self.replies.append((path, reply))), wake=False)

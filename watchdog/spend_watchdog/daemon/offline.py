@@ -1,4 +1,4 @@
-"""An engine for one command, apart from the daemon's, and the way for `resume` and `ack` to reach either."""
+"""An engine for one command, apart from the daemon's, and the way for a request to reach either."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from functools import partial
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.errors import Failure, Refusal
-from spend_watchdog.core.inbox import Command, Reply, Request
+from spend_watchdog.core.inbox import Command, Reply, Request, StopRequest
 from spend_watchdog.daemon import control
 from spend_watchdog.daemon.runtime import LiveRuntime
 from spend_watchdog.engine.engine import Engine
@@ -70,9 +70,11 @@ def _ask(config: Config, request: Request) -> Reply | None:
 
 def _do_here(engine: Engine, run_until: RunUntil, request: Request) -> Reply:
     replies: list[Reply] = []
+    if is_stop := isinstance(request, StopRequest):
+        engine.fit_incidents()
 
     def answered() -> bool:
-        engine.step_commands()
+        engine.step_commands(sweep=is_stop)
         return bool(replies)
 
     engine.inbox.send(Command(request, replies.append))

@@ -101,7 +101,8 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
     notices = [text for source in config.sources for text in context.notices.current(source)]
     if engine.is_counting:
         notices.append("the stored spend is still being counted, so the values are too low. Open stops hold meanwhile")
-    faults = [f"could not restore {hold.label}: {hold.error}" for hold in engine.enforcer.undo.owed if hold.error]
+    failed = (hold for hold in engine.enforcer.undo.owed if hold.error)
+    faults = [context.names().in_text(f"could not restore {hold.label}: {hold.error}") for hold in failed]
     faults += [f"cannot write in {store.dir}: {store.trouble}"] if store.trouble else []
     faults += filter(None, [store.set_aside, store.state_lost])
     faults += [f"source {name}: {fault}" for name, poller in engine.pollers.items() for fault in poller.health.faults]
@@ -132,7 +133,7 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
 @lru_cache(maxsize=1)
 def _incident_views(context: Context, changes: int) -> list[IncidentView]:
     """Made afresh only when the state has changed. Only the worst few have details."""
-    views, now = [], context.runtime.now()
+    views, now, names = [], context.runtime.now(), context.names()
     failed_first = sorted(context.incidents, key=lambda i: all(stop.state != "failed" for stop in i.stops.values()))
     worst = {incident.id for incident in failed_first[:MOST_SHOWN]}
     for incident in context.incidents:
@@ -140,15 +141,16 @@ def _incident_views(context: Context, changes: int) -> list[IncidentView]:
         for name, stop in incident.stops.items() if incident.id in worst else ():
             details += [messages.stop_line(name, stop), *(f"{name}: {note}" for note in stop.notes)]
         if incident.id in worst and context.state.needs_resume(incident):
-            commands = messages.resume_commands(context.config, [incident], now)
+            commands = context.resume_commands([incident])
+            details += messages.allowance_units(context.config, [incident], now)
         view = IncidentView(
             id=incident.id,
             rule=incident.rule,
             each=incident.group if incident.each else None,
             opened=incident.opened,
-            headline=incident.headline if incident.id in worst else "",
+            headline=names.in_text(incident.headline) if incident.id in worst else "",
             targets={name: stop.state for name, stop in incident.stops.items()},
-            details=details,
+            details=[names.in_text(line) for line in details],
             commands=commands,
             acknowledged=incident.acknowledged,
         )
@@ -165,7 +167,12 @@ def _rule_view(engine: Engine, meter: Meter, now: float) -> RuleView:
     shown = [v for v in verdicts if not v.late or v in due or v in held]
     top = max(shown, key=lambda verdict: verdict.value, default=Verdict(EVERYTHING, 0, rule.limit))
     state: Literal["tripped", "blind", "warning", "ok"] = "ok"
-    if incidents or due or context.incidents.find(rule.name, cause="blind"):
+    if (
+        due
+        or incidents
+        or context.incidents.by_group(rule.name, "hand")
+        or context.incidents.find(rule.name, cause="blind")
+    ):
         state = "tripped"
     elif any(engine.pollers[source].health.state == "blind" for source in rule.sources):
         state = "blind"

@@ -1,12 +1,13 @@
 """What the parts of the engine share."""
 
-from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from spend_watchdog.config.settings import Config
+from spend_watchdog.core.names import Names
 from spend_watchdog.core.ports import KEY_IDS
 from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.core.state import Incident, State
+from spend_watchdog.engine import messages
 from spend_watchdog.engine.incidents import Incidents
 from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.engine.notices import Notices
@@ -22,6 +23,7 @@ class Context:
         self.store = store
         self.runtime = runtime
         self.listeners = listeners
+        self._names = Names(lambda: store.health, lambda: self.key_ids().values())
         self.incidents = Incidents(store, runtime)
         self.notices = Notices(store, runtime)
         self.resumes = Resumes(store, runtime)
@@ -33,9 +35,22 @@ class Context:
         """Any part may read it. Each field says which one part writes it."""
         return self.store.state
 
-    def names(self) -> Mapping[str, str]:
+    def names(self) -> Names:
         """Label values, such as key ids, to what their owner calls them."""
-        return ChainMap(*(health.names for health in self.store.health.values()))
+        return self._names
+
+    def title(self, rule: str, each: str | None, group: str) -> str:
+        """`per-key for key research`."""
+        return rule + messages.for_group(each, group, self._names)
+
+    def resume_commands(self, incidents: Sequence[Incident], program: str | None = None) -> list[str]:
+        """As few commands as lift these stops. For `program`, see `messages.command`."""
+
+        def typed(incident: Incident) -> str:
+            return self._names.typed(incident.group, self.incidents.groups(incident.rule))
+
+        batches = messages.resume_words(self.config, incidents, self.runtime.now(), typed)
+        return [messages.command(self.config, *words, program=program) for words in batches]
 
     def on_subscription(self, sources: Iterable[str]) -> bool:
         """Whether some of these sources' dollars are not what their owner pays."""

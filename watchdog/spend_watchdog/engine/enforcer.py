@@ -12,8 +12,9 @@ from threading import Event
 from spend_watchdog.core import stops
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Found, Outcome, Resource, Sweep, Target
-from spend_watchdog.core.state import Incident, SourceHealth, Stop
+from spend_watchdog.core.state import Incident, Stop
 from spend_watchdog.core.text import listed, safe
+from spend_watchdog.engine import messages
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.undo import Undo
 
@@ -149,7 +150,9 @@ class Enforcer:
                 post(partial(self._pursue, own, running))
             return found, target.stop(running, sweep) if running else Outcome()
 
-        context.runtime.start(f"target {lane.target}", work, partial(self._swept, lane, incidents), target.deadline)
+        context.runtime.start(
+            f"target {lane.target}", work, partial(self._swept, lane, incidents, sweep), target.deadline
+        )
 
     def _pursue(self, own: list[Stop], resources: list[Resource]) -> None:
         ids = [resource.id for resource in resources]
@@ -162,7 +165,9 @@ class Enforcer:
             stops.advised(stop, hints)
         self._context.store.touch()
 
-    def _swept(self, lane: _Lane, incidents: list[Incident], result: tuple[Found, Outcome] | Failure) -> None:
+    def _swept(
+        self, lane: _Lane, incidents: list[Incident], sweep: Sweep, result: tuple[Found, Outcome] | Failure
+    ) -> None:
         assert lane.cancel
         lane.cancel.set()  # If it passed its deadline, it is still out there.
         lane.cancel = None
@@ -181,10 +186,16 @@ class Enforcer:
             incidents = [incident for incident in incidents if incident.id > lane.newest_recorded]
         if incidents:
             lane.newest_recorded = incidents[-1].id
-            self._record(lane, incidents, found, outcome, earlier)
+            self._record(lane, incidents, found, outcome, stops.revived(sweep, found, outcome), earlier)
 
     def _record(
-        self, lane: _Lane, incidents: list[Incident], found: Found, outcome: Outcome, earlier: Incident | None
+        self,
+        lane: _Lane,
+        incidents: list[Incident],
+        found: Found,
+        outcome: Outcome,
+        revived: list[str],
+        earlier: Incident | None,
     ) -> None:
         """`earlier` is an incident for which this target has stopped something before."""
         context, name, target = self._context, lane.target, self.targets[lane.target]
@@ -195,11 +206,11 @@ class Enforcer:
             stop, note = incident.stops[name], partial(context.incidents.note, incident.id, target=name)
             first, problems, summary = stop.state == "stopping", stop.problems, stop.summary
             if (title := found.names.get(incident.group)) and (rule := context.config.rules.get(incident.rule)):
-                context.store.health.setdefault(rule.sources[0], SourceHealth()).names[incident.group] = safe(title, 60)
+                self._learn_name(incident, rule.sources[0], title)
             if lane.dry_run:
                 stops.rehearsed(stop, target, found)
             else:
-                stops.enforced(stop, target, found, outcome)
+                stops.enforced(stop, target, found, outcome, revived)
                 if earlier and not stop.summary:
                     stop.summary = f"already held for rule {earlier.rule}"
             if stopped:
@@ -210,3 +221,12 @@ class Enforcer:
             if stop.problems and stop.problems != problems:
                 note("failed", "; ".join(stop.problems))
         context.store.touch()
+
+    def _learn_name(self, incident: Incident, source: str, name: str) -> None:
+        """For a source that reports only ids. The target's first look comes before the alert, so that gets the name."""
+        names = self._context.names()
+        unnamed = messages.for_group(incident.each, incident.group, names)
+        names.learn(source, {incident.group: name})
+        incident.headline = incident.headline.replace(
+            unnamed, messages.for_group(incident.each, incident.group, names), 1
+        )

@@ -11,7 +11,7 @@ from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.engine import renames
 from spend_watchdog.engine.admission import Admission
 from spend_watchdog.engine.announcer import Announcer
-from spend_watchdog.engine.commands import Commands
+from spend_watchdog.engine.commands.dispatch import Commands
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.enforcer import Enforcer
 from spend_watchdog.engine.housekeeping import Housekeeping
@@ -36,7 +36,7 @@ class Engine:
         self.admission = Admission(context, self.pollers, self.judge)
         self.enforcer = Enforcer(context)
         self._announcer = Announcer(context)
-        self._commands = Commands(context, self.enforcer, self._announcer)
+        self._commands = Commands(context, self.judge, self.enforcer, self._announcer)
         self._housekeeping = Housekeeping(context, self.judge)
         self._unconfirmed: list[Callable[[bool], None]] = []  # Listeners that wait to hear that a reading is stored.
         self._counting: Iterator[None] | None = None
@@ -63,11 +63,15 @@ class Engine:
     def start(self, previous: "Engine | None" = None) -> None:
         """Load, poll and listen. At a reload, it takes over the calls and commands that `previous` has open."""
         self._fit_state()
-        self.judge.close_outdated()
-        self.enforcer.follow_rules()
+        self.fit_incidents()
         self.inbox.dry_run = self.context.config.dry_run
         self._counting, self._once_counted = self._count_stored(), partial(self._begin, previous)
         self._count_batch()
+
+    def fit_incidents(self) -> None:
+        """Bring the incidents of an earlier run in line with this config. No sweep may come before it."""
+        self.judge.close_outdated()
+        self.enforcer.follow_rules()
 
     def step(self) -> None:
         """One pass of the loop. Stops start before anything is written, and nothing leaves until it is written."""
@@ -85,6 +89,7 @@ class Engine:
         self.judge.step()
         self.admission.decide()
         self.enforcer.sweep()
+        self.judge.withdraw_warnings()
         self._announcer.step()
         self._save()
         self.admission.answer()
@@ -108,9 +113,12 @@ class Engine:
         self.admission.answer()
         return True
 
-    def step_commands(self) -> None:
-        """The part of a pass that `resume` and `ack` need when no daemon runs. It stops nothing and sends nothing."""
+    def step_commands(self, *, sweep: bool) -> None:
+        """The part of a pass that a command needs when no daemon runs. It judges nothing and sends nothing."""
         self._receive()
+        if sweep:
+            self.enforcer.sweep()
+        self.judge.withdraw_warnings()
         self._save()
         self.enforcer.release()
         self._commands.reply()
@@ -130,6 +138,7 @@ class Engine:
             poller.close()
         self.shielded(self._receive)  # The calls that were cut off have settled.
         self.shielded(lambda: self.admission.close(successor))
+        self.judge.flush()
         self.shielded(self._save)
 
     def shielded(self, call: Callable[[], object]) -> object:

@@ -2,12 +2,13 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Collection, Iterator
 
 from spend_watchdog.core.rules import EVERYTHING
 from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.core.state import Cause, Incident
-from spend_watchdog.store.journal import JournalLine
+from spend_watchdog.store.journal import NO_INCIDENT, JournalLine
 from spend_watchdog.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,17 @@ class Incidents:
 
     def over(self, rule: str, group: str) -> Iterator[Incident]:
         """The open ones that bear on this group, whatever their cause."""
-        return filter(None, (self.find(rule, group), self.find(rule, cause="blind")))
+        whole_rule = self.find(rule, cause="blind"), self.find(rule, cause="hand") if group else None
+        return filter(None, (self.find(rule, group), self.find(rule, group, "hand"), *whole_rule))
+
+    def groups(self, rule: str) -> Collection[str]:
+        """Those that have an open incident."""
+        return ChainMap(self.by_group(rule), self.by_group(rule, "hand"))
+
+    def by_id(self, id: int) -> Incident | None:
+        incidents = self._store.state.incidents
+        place = bisect_left(incidents, id, key=lambda other: other.id)
+        return incidents[place] if place < len(incidents) and incidents[place].id == id else None
 
     def open(self, incident: Incident) -> None:
         """Gives it its id."""
@@ -59,4 +70,5 @@ class Incidents:
         self._store.journal.note(JournalLine(self._runtime.now(), incident, target, event, detail))
         self._store.touch()
         if self._store.journal.unsaved_lines <= _MOST_LOGGED or self._store.trouble:
-            log.info("incident %d: %s%s: %s", incident, f"{target} " if target else "", event, detail)
+            about = "" if incident == NO_INCIDENT else f"incident {incident}: "
+            log.info("%s%s%s: %s", about, f"{target} " if target else "", event, detail)

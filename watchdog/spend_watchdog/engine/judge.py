@@ -1,11 +1,12 @@
 """Turns verdicts into warnings and incidents, and closes the incidents that close by themselves."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from spend_watchdog.core.alerts import Level
+from spend_watchdog.core.alerts import Alert, Subject
 from spend_watchdog.core.meters import ChargeMeter, Meter
+from spend_watchdog.core.pace import Pace
 from spend_watchdog.core.rules import EVERYTHING, Rule, Verdict
 from spend_watchdog.core.state import Cause, Incident, Stop
 from spend_watchdog.core.units import MINUTE, duration, quantity
@@ -23,6 +24,16 @@ _WARN_AGAIN_BELOW = 0.8
 _ROOM_FOR = MINUTE
 
 
+@dataclass
+class _Untold:
+    """One rule's news that waits for more of its kind, so that many groups share a message."""
+
+    closed: list[str] = field(default_factory=list)
+    closed_pace: Pace = field(default_factory=lambda: Pace(gather_for=30))
+    to_warn: dict[str, None] = field(default_factory=dict)  # Groups. Each is judged again when the message is written.
+    warn_pace: Pace = field(default_factory=lambda: Pace(gather_for=2))
+
+
 class Judge:
     def __init__(self, context: Context, pollers: Mapping[str, Poller], leeway: float) -> None:
         self._context = context
@@ -32,6 +43,8 @@ class Judge:
         self._used_up_at: dict[str, float] = {}  # By rule, while its leeway runs.
         self._full_at: dict[int, float] = {}  # By incident: when its refused call last did not fit.
         self._turns: dict[str, list[str]] = {}  # By rule: the quiet groups that have yet to have their turn.
+        self._untold = {name: _Untold() for name in context.config.rules}
+        self._tripped: set[Subject] = set()  # Since the last step, of those that had been warned of.
 
     def close_outdated(self) -> None:
         """Close the incidents of an earlier run that mean nothing under this config."""
@@ -47,19 +60,37 @@ class Judge:
     def step(self) -> None:
         now = self._context.runtime.now()
         for meter in self._context.totals.meters.values():
-            rule, cleared, warnings = meter.rule, list[str](), list[str]()
+            rule, closed, to_warn = meter.rule, list[str](), list[str]()
             for group in self._groups_due(meter):
-                cleared += self._lift_if_due(rule, group, now)
+                closed += self._lift_if_due(rule, group, now)
                 verdicts = meter.verdicts_of(group, now)
                 if (incident := self._incidents.find(rule.name, group)) and incident.announced:
-                    cleared += self._close_if_over(meter, incident, verdicts, now)
+                    closed += self._close_if_over(meter, incident, verdicts, now)
                 for verdict in verdicts:
                     if verdict.crossed and self.is_due(rule, verdict) and not self._has_leeway(rule):
                         self._trip(meter, verdict)
-                warnings += self._warn(rule, group, verdicts[0] if verdicts else None)
-            cleared += self._judge_blindness(rule)
-            self._tell("info", cleared, rule)
-            self._tell("warning", warnings, rule)
+                if self._new_level(rule, group, verdicts):
+                    to_warn.append(group)
+            self._tell(meter, closed + self._judge_blindness(rule), to_warn)
+
+    def withdraw_warnings(self) -> None:
+        """Call after all that can open an incident, and before alerts are sent."""
+        if self._tripped:
+            tripped, self._tripped = self._tripped, set()
+            self._context.outbox.withdraw_warnings(tripped)
+
+    def flush(self) -> None:
+        """Tell now of the incidents that have closed. A warning that still waits is found again at the next start."""
+        for rule in self._context.config.rules.values():
+            self._tell_closed(rule)
+
+    def warn_afresh(self, meter: Meter, group: str) -> None:
+        """Its limit has been raised, so the levels that it is now below will be news again."""
+        warned, now = self._context.state.memory_of(meter.rule.name).warned, self._context.runtime.now()
+        for each in [other for other in warned if group in (other, EVERYTHING)]:
+            for verdict in meter.verdicts_of(each, now)[:1]:
+                warned[each] = verdict.period, meter.rule.warning_reached(verdict.value, verdict.limit)
+        self._context.store.touch()
 
     def is_due(self, rule: Rule, verdict: Verdict) -> bool:
         """Whether a crossed limit is a new trip."""
@@ -84,7 +115,7 @@ class Judge:
             context.store.touch()
         return f"{rule.name} is at {messages.standing(rule, verdict)}{remark}"
 
-    def open(self, rule: Rule, group: str, cause: Cause, headline: str, period: float | None = None) -> None:
+    def open(self, rule: Rule, group: str, cause: Cause, headline: str, period: float | None = None) -> Incident:
         labels = self._context.totals.meters[rule.name].labels.get(group, ()) if group else ()
         incident = Incident(
             id=0,
@@ -102,6 +133,10 @@ class Judge:
             stops={name: Stop() for name in rule.stop},
         )
         self._incidents.open(incident)
+        if cause != "blind":
+            warned = self._context.state.memory_of(rule.name).warned if rule.warn_at else {}
+            self._tripped.update((rule.name, each) for each in ([group] if group else warned) if each in warned)
+        return incident
 
     def forget_trips_before(self, time: float) -> None:
         for memory in self._context.state.marks.values():
@@ -148,9 +183,25 @@ class Judge:
         memory = self._context.state.memory_of(rule.name)
         return memory.rehearsed if self._context.config.is_dry_run(rule.name) else memory.tripped
 
-    def _tell(self, level: Level, lines: list[str], rule: Rule) -> None:
-        if lines:
-            self._context.outbox.post(self._context.outbox.alert(level, *messages.first_few(lines)), rule.alert)
+    def _tell(self, meter: Meter, closed: list[str], to_warn: list[str]) -> None:
+        """Add this pass's news to what waits, and send what is due."""
+        untold, now = self._untold[meter.rule.name], self._context.runtime.monotonic()
+        waiting = len(untold.to_warn)
+        untold.closed += closed
+        untold.to_warn |= dict.fromkeys(to_warn)
+        more_may_close = bool(closed and self._incidents.by_group(meter.rule.name))  # Quiet groups take turns.
+        if untold.closed_pace.is_due(now, has_news=bool(untold.closed), more_to_come=more_may_close):
+            self._tell_closed(meter.rule)
+        more_warnings = bool(meter.changed) and len(untold.to_warn) > waiting
+        if untold.warn_pace.is_due(now, has_news=bool(untold.to_warn), more_to_come=more_warnings):
+            groups, untold.to_warn = untold.to_warn, {}
+            self._warn(meter, list(groups))
+
+    def _tell_closed(self, rule: Rule) -> None:
+        untold, outbox = self._untold[rule.name], self._context.outbox
+        if untold.closed:
+            outbox.post(outbox.alert("info", *messages.first_few(untold.closed)), rule.alert)
+            untold.closed = []
 
     def _for(self, rule: Rule, group: str) -> str:
         return messages.for_group(rule.each, group, self._context.names())
@@ -209,24 +260,42 @@ class Judge:
             return True
         return rule.within is not None and now - self._full_at.get(incident.id, at) < _ROOM_FOR
 
-    def _warn(self, rule: Rule, group: str, verdict: Verdict | None) -> list[str]:
-        """Gives a line if the group has passed a `warn_at` level that it has not been warned of."""
+    def _new_level(self, rule: Rule, group: str, verdicts: list[Verdict]) -> float:
+        """A `warn_at` percentage that the group has passed and is yet to be warned of, or 0."""
         if not rule.warn_at:
-            return []
-        warned = self._context.state.memory_of(rule.name).warned
+            return 0
+        warned, verdict = self._context.state.memory_of(rule.name).warned, verdicts[0] if verdicts else None
         period, told = warned.get(group, (None, 0))
-        if told and (verdict is None or verdict.period != period or _has_ebbed(rule, verdict)):
+        if group in warned and (verdict is None or verdict.period != period or _has_ebbed(rule, verdict)):
             del warned[group]
             told = 0
             self._context.store.touch()
         if verdict is None or (percent := rule.warning_reached(verdict.value, verdict.limit)) <= told:
-            return []
-        warned[group] = verdict.period, percent
-        self._context.store.touch()
-        if verdict.crossed or self._incidents.find(rule.name, group):
-            return []
-        figures = messages.standing(rule, verdict, subscription=self._context.on_subscription(rule.sources))
-        return [f"{rule.name} has passed {percent:g}%{self._for(rule, group)}: {figures}"]
+            return 0
+        if verdict.crossed or any(incident.cause != "blind" for incident in self._incidents.over(rule.name, group)):
+            warned[group] = verdict.period, percent  # The trip says more than a warning would.
+            self._context.store.touch()
+            return 0
+        return percent
+
+    def _warn(self, meter: Meter, groups: list[str]) -> None:
+        context, rule, lines = self._context, meter.rule, {}
+        for group in groups:
+            verdicts = meter.verdicts_of(group, context.runtime.now())
+            if percent := self._new_level(rule, group, verdicts):
+                context.state.memory_of(rule.name).warned[group] = verdicts[0].period, percent
+                figures = messages.standing(rule, verdicts[0], subscription=context.on_subscription(rule.sources))
+                lines[rule.name, group] = f"{rule.name} has passed {percent:g}%{self._for(rule, group)}: {figures}"
+        if lines:
+            alert = Alert(
+                level="warning",
+                host=context.outbox.host,
+                headlines=tuple(messages.first_few(list(lines.values()))),
+                dry_run=context.config.is_dry_run(rule.name),
+                warns_of=tuple(lines)[: messages.MOST_LINES],
+            )
+            context.outbox.post(alert, rule.alert)
+            context.store.touch()
 
 
 def _has_ebbed(rule: Rule, verdict: Verdict) -> bool:

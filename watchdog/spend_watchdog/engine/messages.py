@@ -4,18 +4,30 @@ import os
 import shlex
 import socket
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from spend_watchdog.config import locations
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Labels
+from spend_watchdog.core.names import Names
 from spend_watchdog.core.rules import WHOLE_RUN, Rule, Verdict
 from spend_watchdog.core.state import Incident, Stop
 from spend_watchdog.core.text import listed
-from spend_watchdog.core.units import as_number, duration, quantity
+from spend_watchdog.core.units import Measure, as_number, duration, quantity
 
 MOST_LINES = 10  # About one incident each, in one message.
-_TELLING_LABELS = ("key", "model", "instance_type", "region", "service", "project")
+_TELLING_LABELS = (
+    "key",
+    "user",
+    "process",
+    "model",
+    "instance_type",
+    "region",
+    "service",
+    "project",
+    "session",
+    "host",
+)
 
 
 def first_few(lines: list[str]) -> list[str]:
@@ -46,21 +58,26 @@ def named(value: str, names: Mapping[str, str]) -> str:
     return f"{value} ({names[value]})" if names.get(value, value) != value else value
 
 
-def for_group(each: str | None, group: str, names: Mapping[str, str]) -> str:
-    return f" for {each} {named(group, names)}" if each and group else ""
+def amount(measure: Measure, number: int) -> str:
+    """With its unit: `$3.00`, `500 tokens`."""
+    return quantity(measure, number) + ("" if measure in ("spend", "rate") else f" {measure}")
 
 
-def top(rule: Rule, shares: Counter[Labels], names: Mapping[str, str]) -> str | None:
+def for_group(each: str | None, group: str, names: Names) -> str:
+    return f" for {each} {names.shown(group)}" if each and group else ""
+
+
+def top(rule: Rule, shares: Counter[Labels], names: Names) -> str | None:
     """`Top key key_a ($48.10), model gpt-4-turbo ($50.70)`."""
     parts = []
     for label in _TELLING_LABELS:
         totals: Counter[str] = Counter()
-        for labels, amount in shares.items():
+        for labels, share in shares.items():
             if value := dict(labels).get(label):
-                totals[value] += amount
+                totals[value] += share
         if totals and label != rule.each:
-            value, amount = totals.most_common(1)[0]
-            parts.append(f"{label.replace('_', ' ')} {named(value, names)}: {quantity(rule.measure, amount)}")
+            value, share = totals.most_common(1)[0]
+            parts.append(f"{label.replace('_', ' ')} {names.shown(value)}: {quantity(rule.measure, share)}")
     return f"Top {', '.join(parts[:2])}." if parts else None
 
 
@@ -87,6 +104,10 @@ def stop_line(target: str, stop: Stop, *, brief: bool = False) -> str:
     return f"{target}: {done or 'found nothing to stop; the spend may be going on'}."
 
 
+def revived_line(target: str, stop: Stop) -> str:
+    return f"{target}: {listed(stop.revived)} came back on, and was stopped again. Only a resume lets it stay on."
+
+
 def refuses_calls(config: Config, rule: Rule) -> bool:
     return not config.is_dry_run(rule.name) and any(config.sources[name].admits_calls for name in rule.sources)
 
@@ -106,8 +127,10 @@ def lifts_itself(config: Config, incidents: Sequence[Incident]) -> Iterator[str]
                 yield f"{rule.name} keeps tripping. While that goes on, only a stop that fails is announced."
 
 
-def command(config: Config, *words: str) -> str:
-    """A command line that works as typed, in another shell and another folder."""
+def command(config: Config, *words: str, program: str | None = None) -> str:
+    """A command line that works as typed, in another shell and another folder. Or, with `program`, in a chat."""
+    if program:
+        return f"{program} {shlex.join(words)}"
     if prefix := os.environ.get("SPEND_WATCHDOG_COMMAND_PREFIX", "").strip():  # It leads into our own environment.
         named = [] if config.path in (None, locations.find_config(None)) else ["-c", str(config.path)]
         return f"{prefix.replace('{hostname}', socket.gethostname())} {shlex.join(['spend-watchdog', *words, *named])}"
@@ -122,22 +145,43 @@ def needs_allowance(incident: Incident, rule: Rule | None, now: float) -> bool:
     return bool(rule and rule.per and incident.cause == "limit" and incident.period == rule.per.start(now))
 
 
-def resume_commands(config: Config, incidents: Sequence[Incident], now: float) -> list[str]:
-    """As few commands as lift all these stops. The allowance that they suggest is a tenth of the limit."""
-    batches: dict[tuple[str, str], list[Incident]] = {}
-    by_rule = Counter(incident.rule for incident in incidents)
+def suggested_allowance(config: Config, incidents: Sequence[Incident], now: float) -> dict[Measure, int]:
+    """For each measure among the rules that need an allowance: a tenth of the lowest limit."""
+    suggested: dict[Measure, int] = {}
     for incident in incidents:
-        rule = config.rules.get(incident.rule)
-        value = incident.group if by_rule[incident.rule] == 1 else ""
-        measure = rule.measure if rule and needs_allowance(incident, rule, now) else "spend"
-        batches.setdefault((value, measure), []).append(incident)
-    commands = []
+        if (rule := config.rules.get(incident.rule)) and needs_allowance(incident, rule, now):
+            tenth = max(1, rule.limit // 10)
+            suggested[rule.measure] = min(tenth, suggested.get(rule.measure, tenth))
+    return suggested
+
+
+def as_typed(measure: Measure, number: int) -> str:
+    """With no `$`, which a shell would take for a variable."""
+    return f"{as_number(measure, number):f}".rstrip("0").rstrip(".")
+
+
+def allowance_units(config: Config, incidents: Sequence[Incident], now: float) -> Iterator[str]:
+    """What the bare number in a suggested command means."""
+    for measure, number in suggested_allowance(config, incidents, now).items():
+        yield f"--allow {as_typed(measure, number)} lets it use {amount(measure, number)} more in this period."
+
+
+def resume_words(
+    config: Config, incidents: Sequence[Incident], now: float, typed: Callable[[Incident], str]
+) -> Iterator[list[str]]:
+    """The words of as few commands as lift all these stops. `typed` gives an incident's `--value`."""
+    by_rule: dict[str, list[Incident]] = {}
+    for incident in incidents:
+        by_rule.setdefault(incident.rule, []).append(incident)
+    batches: dict[tuple[str, str], list[Incident]] = {}
+    for own in by_rule.values():
+        groups = {incident.group for incident in own}
+        value = typed(own[0]) if len(groups) == 1 and own[0].group else ""
+        measure = next(iter(suggested_allowance(config, own, now)), "spend")
+        batches.setdefault((value, measure), []).extend(own)
     for (value, _), batch in batches.items():
         words = ["resume", *dict.fromkeys(incident.rule for incident in batch)]
         words += ["--value", value] if value else []
-        owing = [config.rules[i.rule] for i in batch if needs_allowance(i, config.rules.get(i.rule), now)]
-        if owing:
-            tenth = as_number(owing[0].measure, max(1, min(rule.limit for rule in owing) // 10))
-            words += ["--allow", f"{tenth:f}".rstrip("0").rstrip(".")]
-        commands.append(command(config, *words))
-    return commands
+        for measure, number in suggested_allowance(config, batch, now).items():
+            words += ["--allow", as_typed(measure, number)]
+        yield words

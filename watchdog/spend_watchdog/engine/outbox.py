@@ -2,12 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from functools import partial
 
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.alerts import LEVELS, Alert, Level
+from spend_watchdog.core.alerts import LEVELS, Alert, Level, Subject
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Undelivered
 from spend_watchdog.core.runtime import Runtime
@@ -66,14 +66,24 @@ class Outbox:
             delivery.about_channel = about_channel
             state.outbox.append(delivery)
         waiting = [delivery for delivery in state.outbox if delivery.channel == channel]
-        for delivery in sorted(waiting, key=lambda delivery: LEVELS.index(delivery.alert.level))[:-_MOST_WAITING]:
+        for delivery in sorted(waiting, key=lambda delivery: LEVELS.index(delivery.alert.reach))[:-_MOST_WAITING]:
             state.outbox.remove(delivery)
         self._touch()
 
-    def silence(self) -> int:
-        """Drop the calls that are yet to be made, and forget failures that are over. Counts the phones."""
+    def withdraw_warnings(self, tripped: Container[Subject]) -> None:
+        """A trip overtakes the warnings that wait, and one that came after it would read as good news."""
+        for delivery in [delivery for delivery in self._state.outbox if delivery.alert.warns_of]:
+            if rest := delivery.alert.without(tripped):
+                delivery.alert = rest
+            elif not delivery.receipt:
+                self._remove(delivery)
+        self._touch()
+
+    def silence(self, is_heard: Callable[[Alert], bool]) -> int:
+        """Drop those calls that are yet to be made, and forget failures that are over. Counts the phones."""
         state = self._state
-        waiting = [delivery for delivery in state.outbox if self._repeat_after(delivery) and not delivery.receipt]
+        calls = (delivery for delivery in state.outbox if self._repeat_after(delivery) and not delivery.receipt)
+        waiting = [delivery for delivery in calls if is_heard(delivery.alert)]
         for delivery in waiting:
             self._remove(delivery)
         for channel in state.channel_errors.keys() - {
@@ -185,14 +195,22 @@ class Outbox:
     def _ring_again(self, delivery: Delivery) -> None:
         """One series for each phone: news takes over from the repeats of what came before it."""
         state, alert = self._state, delivery.alert
+        phone = delivery.channel, delivery.recipient
+        repeats = [
+            other
+            for other in state.outbox
+            if (other.channel, other.recipient) == phone and other.id != delivery.id and other.ring > 1
+            if not other.receipt
+        ]
+        for other in repeats if alert.is_outcome else ():
+            if set(alert.incidents) >= set(other.alert.incidents):
+                other.alert = replace(other.alert, brief=alert.brief)
         silenced = delivery not in state.outbox
         if silenced or not (self._repeat_after(delivery) and alert.level == "critical" and alert.incidents):
             return
-        for other in list(state.outbox):
-            same_phone = (other.channel, other.recipient) == (delivery.channel, delivery.recipient)
-            if same_phone and other.id != delivery.id and other.ring > 1 and not other.receipt:
-                alert = replace(alert, incidents=tuple({*alert.incidents, *other.alert.incidents}))
-                self._remove(other)
+        for other in repeats:
+            alert = replace(alert, incidents=tuple({*alert.incidents, *other.alert.incidents}))
+            self._remove(other)
         if delivery.ring < _RINGS:
             state.last_letter += 1
             again = Delivery(state.last_letter, delivery.channel, delivery.recipient, alert, self._runtime.now())
@@ -266,7 +284,7 @@ def _addressed(delivery: Delivery, why: str) -> str:
 
 
 def _rank(delivery: Delivery) -> str:
-    return "critical" if delivery.alert.level == "critical" else "lesser"
+    return "critical" if delivery.alert.reach == "critical" else "lesser"
 
 
 def _cap_key(kind: str, delivery: Delivery) -> str:

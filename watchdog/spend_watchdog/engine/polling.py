@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from itertools import islice
 
 from spend_watchdog.config.settings import SourceSettings
 from spend_watchdog.core.charges import Charge
@@ -18,7 +17,6 @@ from spend_watchdog.engine.pricing import BorrowedPrice, read_since
 log = logging.getLogger(__name__)
 
 _FIRST_READ_WITHIN = 5 * MINUTE
-_MOST_NAMES = 10_000  # Of keys and sessions. The oldest make room.
 _LONGEST_BACKOFF = 2 * MINUTE
 _LARGEST_AMOUNT = 10**15
 
@@ -117,9 +115,7 @@ class Poller:
             health.subscription = reading.subscription
         if reading.running is not None:
             health.running, health.running_seen = reading.running, asked
-        health.names.update({safe(value, 200): safe(name, 60) for value, name in reading.names.items()})
-        for value in list(islice(health.names, max(0, len(health.names) - _MOST_NAMES))):
-            del health.names[value]
+        self._context.names().learn(self.name, reading.names)
         self.announce(self._context.totals.record(self.name, reading, self._context.runtime.now()))
 
     def _poll(self, delay: float, continued: bool = False) -> None:

@@ -90,6 +90,7 @@ def _follow_rules(config: Config, state: State, before: Mapping[str, ConfigIdent
     for name in _changed(before, state.known["rules"], "measure"):
         memory = state.memory_of(name)  # An allowance of tokens must not be read as one of micro-dollars.
         memory.resumes = {group: replace(resume, allow=None) for group, resume in memory.resumes.items()}
+        memory.allowed = {}
 
 
 def _changed(before: Mapping[str, ConfigIdentity], after: Mapping[str, ConfigIdentity], trait: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a resume leaves behind: a line under a group's spend, or leave for a source to stay blind."""
+"""What `resume` and `allow` leave behind: a line under spend, a higher limit, or leave for a source to stay blind."""
 
 from dataclasses import replace
 
@@ -24,6 +24,12 @@ class Resumes:
         memory = self._store.state.memory_of(incident.rule)
         memory.resumes[incident.group] = resume
         memory.lifted.pop(incident.group, None)
+        if allow:  # That is all it may use from here on.
+            memory.allowed.pop(incident.group, None)
+        self._store.touch()
+
+    def allow(self, rule: str, group: str, amount: int) -> None:
+        self._store.state.memory_of(rule).allowed.setdefault(group, []).append((self._runtime.now(), amount))
         self._store.touch()
 
     def lift(self, incident: Incident) -> None:
@@ -63,4 +69,7 @@ class Resumes:
             for group in [group for group, resume in memory.resumes.items() if resume.at < time]:
                 del memory.resumes[group]
                 memory.lifted.pop(group, None)
+                self._store.touch()
+            for group in [group for group, grants in memory.allowed.items() if grants[-1][0] < time]:
+                del memory.allowed[group]
                 self._store.touch()

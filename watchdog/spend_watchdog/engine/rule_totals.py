@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from spend_watchdog.config.settings import Config
@@ -20,12 +20,14 @@ _BATCH = 10_000  # Charges that are counted between two passes, at a start.
 
 
 @dataclass
-class _Leak:
+class Leak:
     """What an incident's group has spent although its stops had been made."""
 
     incident: Incident
-    since: float
+    stopped_at: float
     total: int = 0
+    late: int = 0  # The part that came after `_SETTLING`, and so proves that the stop missed something.
+    shares: Counter[Labels] = field(default_factory=Counter)  # What the total went on.
 
 
 class RuleTotals:
@@ -36,8 +38,8 @@ class RuleTotals:
         self.meters: dict[str, Meter] = {}
         self.label_values: dict[str, LabelValues] = {}  # By source.
         self._day = 0.0
-        self._leaks: dict[tuple[str, str], _Leak] = {}  # By rule and group.
-        self._grown: dict[int, _Leak] = {}  # By incident: those that have changed since `new_leaks`.
+        self._leaks: dict[tuple[str, str], Leak] = {}  # By rule and group.
+        self._grown: dict[int, Leak] = {}  # By incident: those that have changed since `new_leaks`.
         self._routes: Callable[[str, Labels], tuple[Labels, list[tuple[ChargeMeter, str]]]] = self._find_routes
 
     @property
@@ -47,7 +49,10 @@ class RuleTotals:
     def reset(self) -> None:
         """Start from empty meters."""
         state, rules = self._store.state, self._config.rules
-        self.meters = {name: meter_for(self._widened(rules[name]), state.memory_of(name).resumes) for name in rules}
+        memories = {name: state.memory_of(name) for name in rules}
+        self.meters = {
+            name: meter_for(self._widened(rules[name]), m.resumes, m.allowed) for name, m in memories.items()
+        }
         self.label_values = {source: LabelValues(self._rules_of(source)) for source in self._config.sources}
         self._routes = lru_cache(maxsize=LABELS_CACHED)(self._find_routes)
         self._leaks, self._grown = {}, {}
@@ -128,27 +133,26 @@ class RuleTotals:
                     meter.show(source, health.running, health.running_seen)
 
     def watch_for_leak(self, incident: Incident) -> None:
-        if incident.stopped_at is not None and incident.cause == "limit" and incident.holds_something:
-            self._leaks[incident.rule, incident.group] = _Leak(incident, incident.stopped_at + _SETTLING)
+        if incident.stopped_at is not None and incident.cause != "blind" and incident.holds_something:
+            self._leaks.setdefault((incident.rule, incident.group), Leak(incident, incident.stopped_at))
 
-    def new_leaks(self) -> list[tuple[Incident, int]]:
-        """The incidents whose spend after the stop has changed since the last call, each with that spend."""
+    def new_leaks(self) -> list[Leak]:
+        """Those that have changed since the last call."""
         grown, self._grown = self._grown, {}
-        return [(leak.incident, leak.total) for leak in grown.values()]
+        return list(grown.values())
 
     def forget_leak(self, incident: Incident) -> None:
-        if incident.cause == "limit":
-            self._leaks.pop((incident.rule, incident.group), None)
+        if (leak := self._leaks.get((incident.rule, incident.group))) and leak.incident is incident:
+            del self._leaks[incident.rule, incident.group]
 
     def forgive(self, incidents: list[Incident], now: float) -> None:
         """These have been resumed, so what their groups have spent no longer counts."""
         for incident in incidents:
-            if incident.cause == "limit" and (meter := self.meters.get(incident.rule)):
+            if meter := self.meters.get(incident.rule):
                 if meter.rule.each != incident.each:  # Its `each` has been edited, so the spend is in other groups.
                     self.rebuild(now)
                     return
                 meter.clear(incident.group)
-                self.forget_leak(incident)
 
     def shares(self, incident: Incident) -> Counter[Labels]:
         """What the spend behind an incident went on."""
@@ -176,11 +180,12 @@ class RuleTotals:
     def _fill(self, meter: ChargeMeter, now: float) -> Iterator[None]:
         """Count what is stored into one meter: from the sums, except where the time of each charge matters."""
         rule = meter.rule
-        leaks = {leak.since for (name, _), leak in self._leaks.items() if name == rule.name}
+        stops = {leak.stopped_at for (name, _), leak in self._leaks.items() if name == rule.name}
+        leaks = {*stops, *(time + _SETTLING for time in stops)}
         since = min([rule.reaches_back_to(now), *leaks])
         exact = [*meter.exact_spans(now), *map(self._doubtful, meter.resumes.values()), *((t, t) for t in leaks)]
         group_of = lru_cache(maxsize=None)(rule.group_of)
-        by_labels = bool(rule.each or rule.where or any(meter.resumes))
+        by_labels = bool(rule.each or rule.where or any(meter.resumes) or leaks)
         for source in rule.sources:
             for entry in self._store.ledger.summary(source, since, exact, by_labels):
                 if rule.where:
@@ -233,8 +238,10 @@ class RuleTotals:
         if group in meter.labels:
             meter.sources[group] = source
         leak = self._leaks.get((meter.rule.name, group)) if self._leaks else None
-        if leak and (spent := _spent_after(leak.since, entry.charge, meter.rule)):
+        if leak and (spent := _spent_after(leak.stopped_at, entry.charge, meter.rule)):
             leak.total += sign * spent
+            leak.late += sign * _spent_after(leak.stopped_at + _SETTLING, entry.charge, meter.rule)
+            leak.shares[entry.charge.labels] += sign * spent
             self._grown[leak.incident.id] = leak
 
 

@@ -93,7 +93,7 @@ class Undo:
         if hold.error is None:
             context.incidents.note(hold.incidents[-1], "could not restore", f"{hold.label}: {failure}", hold.target)
             if not any(other.error and other.target == hold.target for other in context.state.holds.values()):
-                headline = f"{hold.target} could not restore {hold.label}: {failure}"
+                headline = context.names().in_text(f"{hold.target} could not restore {hold.label}: {failure}")
                 context.outbox.post(context.outbox.alert("warning", headline, "Retrying."))
         hold.error = str(failure)
         context.store.touch()

@@ -59,7 +59,7 @@ def _as_seen(rule: Rule, case: Case) -> Rule | None:
 
 def _most(rules: list[Rule], start: float, length: float, grain: float) -> int:
     """Spending as early as possible is never worse, since old spend leaves every window first."""
-    made = (meter_for(_coarse(rule, grain), {}) for rule in rules)
+    made = (meter_for(_coarse(rule, grain), {}, {}) for rule in rules)
     meters = [meter for meter in made if isinstance(meter, ChargeMeter)]
     moments, spent, last = [start], 0, None
     while moments and (now := heapq.heappop(moments)) < start + length:

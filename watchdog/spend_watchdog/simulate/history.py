@@ -1,6 +1,5 @@
 """`simulate --history`: the real past against each rule, as lines of text and as JSON."""
 
-from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +7,9 @@ from datetime import datetime
 from typing import Any
 
 from spend_watchdog.config.settings import Config
+from spend_watchdog.core.names import Names
 from spend_watchdog.core.rules import Rule
+from spend_watchdog.core.state import SourceHealth
 from spend_watchdog.core.text import counted, listed
 from spend_watchdog.core.units import as_number, dollars, duration, quantity
 from spend_watchdog.engine import messages
@@ -34,7 +35,8 @@ class History:
         known = (rule for rule in rules if not self._why_unknown(rule))
         self._replays = {rule.name: replay(rule, self.pasts, self._since, now) for rule in known}
         self._suggested = suggestions(each for each in self._replays.values() if not self._unread(each.rule))
-        self._names = ChainMap(*(past.names for past in self.pasts.values()))
+        health = {name: SourceHealth(names=past.names) for name, past in self.pasts.items()}
+        self._names = Names(lambda: health, bound=list)
 
     def public(self) -> dict[str, Any]:
         """The documented JSON. Keys may be added to it, and never changed."""

@@ -11,6 +11,8 @@ from spend_watchdog.core.state import Incident
 _INCIDENT = TypeAdapter(Incident)
 _MOST_UNSAVED = 10_000
 
+NO_INCIDENT = 0  # In place of an id, for a line about a command such as `allow`.
+
 
 class JournalLine(NamedTuple):
     time: float

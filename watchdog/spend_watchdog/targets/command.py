@@ -109,7 +109,8 @@ class CommandTarget(Target):
         try:
             self._program(self._run)  # What cannot even start needs no undo.
             if self._undo and not (sweep.succeeded and resource.id in sweep.holds):
-                sweep.hold([(resource, {"run": _digest(self._run), "undo": _typed(self._undo), "about": about})])
+                held = Resource(resource.id, f"what {resource.label} stopped")
+                sweep.hold([(held, {"run": _digest(self._run), "undo": _typed(self._undo), "about": about})])
             self._execute(self._run, about, sweep.cancelled)
         except Failure as failure:
             return Outcome(survivors=[str(failure)])
