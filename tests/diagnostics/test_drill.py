@@ -3,7 +3,9 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 
+from spend_watchdog.cli.main import main
 from spend_watchdog.config.load import load
 from spend_watchdog.demo.loopback import Response
 from spend_watchdog.demo.standins import SlackStandIn, TwilioStandIn
@@ -103,13 +105,29 @@ def test_it_says_why_the_watchdog_is_not_armed(host, configure):
     assert not host.state_dir.exists()
 
 
+def test_with_nothing_to_stop_and_nobody_to_tell_it_is_not_armed(host):
+    host.configure(f"""
+        sources: {{log: {{type: usage-log, path: usage.jsonl}}}}
+        targets: {{workers: {{type: process, name: {host.agent}}}}}
+        rules: {{burst: {{sources: log, spend: 5, within: 10m, stop: workers}}}}
+    """)
+    host.start()
+
+    def verdict():
+        return CliRunner().invoke(main, ["drill", "-c", str(host.config)]).stdout.splitlines()[-1]
+
+    assert verdict().endswith("NOT ARMED: no alert would tell you of a stop; no target finds anything to stop now.")
+    host.launch()
+    assert verdict() == "The watchdog is armed, but no alert would tell you of a stop."
+
+
 def test_a_rate_limit_is_waited_out_and_a_text_that_is_never_confirmed_fails(host, configure, twilio, monkeypatch):
     answers = [Response(b"rate_limited", 429, {"Retry-After": "1"}), Response(b"ok")]
     configure(slack=lambda request: answers.pop(0))
     twilio.final = {"status": "sent", "error_code": None}
     monkeypatch.setattr(drill, "DELIVERY_WAIT", 1)
 
-    team, phone, *_ = drill.rehearse(load(host.config))
+    team, phone, *_ = drill.rehearse(load(host.config)).findings
 
     assert team == ("proven", "alert team: the test was accepted")
     assert phone == ("fault", "alert phone: the test was sent, but its delivery was not confirmed within 1s")

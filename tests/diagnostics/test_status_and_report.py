@@ -1,5 +1,6 @@
 """`status` and `report` at a glance."""
 
+import csv
 import json
 import random
 import time
@@ -57,6 +58,98 @@ def test_a_pace_that_never_reaches_the_limit_says_no_time_and_an_old_one_is_no_b
     assert burning(world) == {}
 
 
+def test_a_burst_burns_at_its_own_pace_until_it_is_stopped(world):
+    world.configure(f"{BURST}\n{DAILY}")
+    world.spend(1, at="11:57")
+    world.run()
+    assert burning(world) == {}  # One call has no pace.
+    for _ in range(6):
+        world.spend(5)
+        world.run()
+    assert burning(world)["daily"].hourly == 1_800_000_000
+    world.spend(20)
+    world.run()
+    assert (world.workers.up, burning(world)) == ({"w1": False}, {})
+    for _ in range(3):  # Something that the stop missed.
+        world.spend(1)
+        world.run()
+    assert burning(world)["daily"].hourly == 360_000_000
+
+
+def test_a_subscriptions_dollars_are_marked_in_alerts_status_and_report(world, cli):
+    world.configure(f"{BURST}\ndaily: {{sources: api, spend: 100, per: day}}\nn: {{sources: api, calls: 9, per: day}}")
+    world.spend(10)
+    world.run()
+    assert "API prices" not in cli("status").stdout + cli("report").stdout
+    world.api.extra = {"subscription": True}
+    world.spend(50)
+    world.run()
+    world.api.extra = {}
+    world.restart()
+    assert "burst tripped: $60.00 of $50.00 at API prices in 10m" in world.team.texts("critical")[0]
+    assert "$60.00 of $100.00 at API prices today" in world.team.texts("warning")[0]
+    assert "$60.00 of $100.00 at API prices today" in cli("status").stdout
+    assert "2 of 9 calls today" in cli("status").stdout
+    assert "The last 7d: $60.00 at API prices" in cli("report").stdout
+
+
+def test_a_calendar_range_has_whole_days_of_the_configs_zone_and_its_csv_adds_up(world, cli):
+    world.configure("r: {sources: api, spend: 100, per: month}", PARTS.replace("UTC", "Asia/Kathmandu"))
+    world.spend(1, at="2026-03-03T23:59:59+05:45", key="a")
+    world.spend(2, at="2026-03-04T00:00+05:45", key="a", tokens=7)
+    world.spend(4, at="2026-03-04T23:59:59+05:45", key="a")
+    world.spend("0.000008", at="2026-03-04T12:00+05:45", key='=HYPERLINK("x"),y', model=" @é")
+    world.spend(32, at="2026-03-05T12:00+05:45", until="2026-03-06T12:00+05:45", key="b")
+    world.spend(64, at="2026-03-06T00:00+05:45", key="a")
+    world.run()
+    days = "report", "--since", "2026-03-04", "--until", "2026-03-05"
+
+    assert "From 2026-03-04 to 2026-03-05: $22.00" in cli(*days).stdout
+    report = json.loads(cli(*days, "--json").stdout)
+    assert (report["usd"], report["until"], report["incidents"]) == (22.000008, "2026-03-05T18:15:00Z", [])
+    assert sum(report["sources"]["api"]["series"].values()) == pytest.approx(22.000008, abs=1e-9)
+    rows = csv.DictReader(cli(*days, "--csv").stdout.splitlines())
+    assert [[row[column] for column in ("day", "source", "key", "model", "usd", "tokens")] for row in rows] == [
+        ["2026-03-04", "api", '\'=HYPERLINK("x"),y', "' @é", "0.000008", "0"],
+        ["2026-03-04", "api", "a", "", "6", "7"],
+        ["2026-03-05", "api", "b", "", "16", "0"],
+    ]
+    everything = cli("report", "--since", "2001-01-01", "--until", "2099-01-01", "--csv")
+    assert sum(float(row["usd"]) for row in csv.DictReader(everything.stdout.splitlines())) == pytest.approx(103.000008)
+    assert "spend before 2026-03-01 00:00 may be missing from api" in everything.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "why"),
+    {
+        "--since 2026-02-30": "is not a date",
+        "--since 03/04/2026": "is not a date",
+        "--since 2026-03-11": "is in the future",
+        "--since 2026-03-05 --until 2026-03-04": "is after --until",
+        "--until 2020-01-01": "only the last 400d",
+        "--until 9999-12-31": "is not a date",
+        "--csv --json": "does not go with",
+    }.items(),
+)
+def test_a_bad_range_is_refused(world, cli, words, why):
+    world.configure(BURST)
+    done = cli("report", *words.split())
+    assert (done.exit_code, why in done.stderr) == (2, True)
+
+
+def test_before_the_first_run_the_report_is_unknown_and_not_zero(host):
+    host.configure(
+        "sources: {log: {type: usage-log, path: usage.jsonl}}\nrules: {r: {sources: log, spend: 5, per: day}}"
+    )
+    host.spend(3)
+    text, as_json, as_csv = (
+        CliRunner().invoke(main, ["report", "-c", str(host.config), *form]) for form in ([], ["--json"], ["--csv"])
+    )
+    assert "The last 7d: unknown" in text.stdout and "$0" not in text.stdout and "simulate --history" in text.stdout
+    assert json.loads(as_json.stdout)["usd"] is None
+    assert "has read nothing yet" in as_csv.stderr
+
+
 def test_the_report_charts_the_spend_names_the_top_and_tells_each_incident(world, cli):
     world.configure(BURST)
     world.spend(4, at="2026-03-05T09:00Z", key="key_b", model="small")
@@ -85,7 +178,7 @@ def test_the_chart_adds_up_to_the_total(world, seed):
         world.spend(dice.randint(1, 99), at=start, until=start + dice.choice([0, 60, DAY]))
     world.run()
     for span in (1, HOUR, 7 * DAY, 366 * DAY):
-        report = Report(world.engine.context, span)
+        report = Report(world.engine.context, world.now - span)
         assert sum(report.total.steps[step] for step in range(report.width)) == report.total.usd
     assert report.total.usd == sum(charge.usd for charge in world.api.charges.values())
 

@@ -33,10 +33,11 @@ def command(path: Path | None) -> None:
     """
     become_service(locations.find_config(path), "drill")
     config = load_config(path, secrets=True)
-    snapshot = status.status(config)
     if config.alerts:
         click.echo(f"Sending a test through {', '.join(config.alerts)}, and waiting for delivery...\n")
-    findings = [*drill.rehearse(config), *_other_user(config)]
+    findings, gaps = drill.rehearse(config)
+    findings += _other_user(config)
+    snapshot = status.status(config)  # Only now, since the daemon may have been started a moment before.
     if snapshot.running:
         findings += [Finding("fault", f"source {name}: {s.error}") for name, s in snapshot.sources.items() if s.error]
         findings += [Finding("fault", fault) for fault in snapshot.faults]
@@ -48,8 +49,11 @@ def command(path: Path | None) -> None:
         if lines := [f"  {safe(finding.text)}" for finding in findings if finding.kind == kind]:
             click.echo("\n".join([click.style(heading, fg=colour, bold=True), *lines, ""]))
     failed = any(finding.kind == "fault" for finding in findings)
-    if reasons := drill.why_unarmed(config, snapshot) + (["what failed must be mended"] if failed else []):
+    reasons = drill.why_unarmed(config, snapshot) + (gaps if len(gaps) == len(drill.GAPS) else [])
+    if reasons := reasons + (["what failed must be mended"] if failed else []):
         click.secho(f"The watchdog is NOT ARMED: {'; '.join(reasons)}.", fg="red", bold=True)
+    elif gaps:
+        click.secho(f"The watchdog is armed, but {gaps[0]}.", fg="yellow", bold=True)
     else:
         click.secho("The watchdog is armed.", fg="green", bold=True)
     sys.exit(int(failed))

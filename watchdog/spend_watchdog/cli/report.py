@@ -1,3 +1,5 @@
+import re
+from collections.abc import Iterator
 from datetime import datetime, tzinfo
 from pathlib import Path
 
@@ -5,51 +7,107 @@ import click
 
 from spend_watchdog.cli import display
 from spend_watchdog.cli.common import config_option, json_option, load_config, print_json
+from spend_watchdog.config.settings import Config
 from spend_watchdog.config.values import parse_interval
 from spend_watchdog.core.text import counted, safe
-from spend_watchdog.core.units import dollars, duration
+from spend_watchdog.core.units import Period, dollars, duration
 from spend_watchdog.daemon import offline
+from spend_watchdog.diagnostics import daily
 from spend_watchdog.diagnostics.report import LABELS, Report, Spending, Story
 from spend_watchdog.engine import messages
+from spend_watchdog.store.rollup import KEEP_DAYS
 
+_DATE = re.compile(r"\d+[-/]")  # How one begins, and a duration does not.
 _HEIGHT = 6
 _TOP = 5
 _TIMELINE_ENDS = 8  # Lines shown from each end. A respawning agent adds one a second.
 
 
 @click.command("report")
-@click.option("--since", default="7d", show_default=True, metavar="DURATION", help="How far back to look.")
+@click.option(
+    "--since", default="7d", show_default=True, metavar="WHEN", help="A duration, or a first day: 2026-03-01."
+)
+@click.option("--until", metavar="DATE", help="The last day, which is included. Default: now.")
 @config_option
 @json_option
-def command(since: str, path: Path | None, as_json: bool) -> None:
+@click.option("--csv", "as_csv", is_flag=True, help="Print one row for each day, source and set of labels.")
+def command(since: str, until: str | None, path: Path | None, as_json: bool, as_csv: bool) -> None:
     """Show where the money went, and each incident's timeline.
 
-    It reads the state folder and contacts nothing.
+    It reads the state folder and contacts nothing. Days are those of the config's time zone.
 
     \b
     Example:
       spend-watchdog report --since 24h
+      spend-watchdog report --since 2026-03-01 --until 2026-03-31 --csv > march.csv
     """
-    try:
-        span = parse_interval(since)
-    except ValueError as error:
-        raise click.BadParameter(f'"{safe(since, 40)}" {error}', param_hint="--since") from None
+    if as_json and as_csv:
+        raise click.UsageError("--json does not go with --csv")
     config = load_config(path, secrets=False, alerts=False)
     with offline.opened(config) as (engine, _):
-        report = Report(engine.context, span)
+        report = Report(engine.context, *_range(since.strip(), until, config.zone, engine.context.runtime.now()))
+        table = daily.as_csv(engine.context, report) if as_csv else ""
     if as_json:
         print_json(report.public())
-        return
-    total = dollars(report.total.usd) if report.total else "no total, as these sources may see the same spend"
-    click.secho(f"The last {duration(span)}: {total} (times in {config.zone})", bold=True)
-    if report.unseen:
-        display.remark("warning", f"there may be more, since not all has been read from {', '.join(report.unseen)}")
+    elif as_csv:
+        click.echo(table.encode(), nl=False)
+        for warning in _warnings(report, config):
+            click.echo(f"warning: {warning}", err=True)
+    elif until or _DATE.match(since.strip()):
+        first, last = (datetime.fromtimestamp(time, config.zone) for time in (report.since, report.until - 1))
+        _show(report, config, f"From {first:%Y-%m-%d} to {last:%Y-%m-%d}")
+    else:
+        _show(report, config, f"The last {duration(round(report.until - report.since))}")
+
+
+def _range(since: str, until: str | None, zone: tzinfo, now: float) -> tuple[float, float | None]:
+    """Its start, and its end unless that is the present."""
+    end = None if until is None else _day(until.strip(), zone, "--until")[1]
+    if _DATE.match(since):
+        start = _day(since, zone, "--since")[0]
+    else:
+        try:
+            start = min(now, end or now) - parse_interval(since)
+        except ValueError as error:
+            hint = ", or be a date such as 2026-03-01" if since.isdigit() else ". A date is written as 2026-03-01"
+            raise click.BadParameter(f'"{safe(since, 40)}" {error}{hint}', param_hint="--since") from None
+    oldest = Period("day", zone).start(now - KEEP_DAYS)
+    if end is not None and end <= oldest:
+        raise click.BadParameter(f"only the last {duration(KEEP_DAYS)} are kept", param_hint="--until")
+    if start >= min(now, end or now):
+        raise click.BadParameter("is in the future" if start >= now else "is after --until", param_hint="--since")
+    return max(start, oldest), end if end and end < now else None
+
+
+def _day(text: str, zone: tzinfo, option: str) -> tuple[float, float]:
+    try:
+        noon = datetime.strptime(text, "%Y-%m-%d").replace(hour=12, tzinfo=zone)
+        return Period("day", zone).around(noon.timestamp())
+    except (ValueError, OverflowError):
+        raise click.BadParameter(f'"{safe(text, 40)}" is not a date such as 2026-03-01', param_hint=option) from None
+
+
+def _warnings(report: Report, config: Config) -> Iterator[str]:
+    if report.is_unknown:
+        replay = messages.command(config, "simulate", "--history", "30d")
+        yield f"a report shows what the daemon has read, and it has read nothing yet. Without it, try: {replay}"
+    elif report.unseen:
+        yield f"there may be more, since not all has been read from {', '.join(report.unseen)}"
+    for name, time in report.begin_late.items():
+        yield f"spend before {datetime.fromtimestamp(time, config.zone):%Y-%m-%d %H:%M} may be missing from {name}"
+
+
+def _show(report: Report, config: Config, title: str) -> None:
+    total = "unknown" if report.is_unknown else "no total, as these sources may see the same spend"
+    click.secho(f"{title}: {_dollars(report.total) if report.total else total} (times in {config.zone})", bold=True)
+    for warning in _warnings(report, config):
+        display.remark("warning", warning)
     width = max(map(len, report.sources))
     for name, spending in report.sources.items():
         click.echo(f"  {name:{width}}  {_summary(spending)}")
-    for title, spending in ({"Spend": report.total} if report.total else report.sources).items():
+    for name, spending in ({"Spend": report.total} if report.total else report.sources).items():
         if spending.usd > 0:
-            click.secho(f"\n{title} per {duration(report.step)}", bold=True)
+            click.secho(f"\n{name} per {duration(report.step)}", bold=True)
             _chart(report, spending, config.zone)
             _tops(report, spending)
     for story in report.stories:
@@ -58,11 +116,15 @@ def command(since: str, path: Path | None, as_json: bool) -> None:
         click.echo("\nNo incidents.")
 
 
+def _dollars(spending: Spending) -> str:
+    return dollars(spending.usd) + (" at API prices" if spending.subscription else "")
+
+
 def _summary(spending: Spending) -> str:
     if spending.last_read is None and not spending.usd:
         return "unknown: never read"
     counts = (counted(n, unit) for n, unit in ((spending.tokens, "token"), (spending.calls, "call")) if n)
-    amounts = ", ".join([dollars(spending.usd) + (" (partly estimated)" if spending.estimated else ""), *counts])
+    amounts = ", ".join([_dollars(spending) + (" (partly estimated)" if spending.estimated else ""), *counts])
     return f"{amounts}; {display.age(spending.last_read)}"
 
 
@@ -79,9 +141,9 @@ def _chart(report: Report, spending: Spending, zone: tzinfo) -> None:
     axis = "".join(click.style("^", fg="red", bold=True) if n in trips else "-" for n in range(report.width))
     click.echo(f"  {'$0':>{margin}} +{axis}")
     start = f"{datetime.fromtimestamp(report.first, zone):%b %d %H:%M} "
-    click.echo(
-        f"  {'':{margin}}  {start}{'now':>{max(3, report.width - len(start))}}" + ("  ^ incident" if trips else "")
-    )
+    end = f"{datetime.fromtimestamp(report.until, zone):%b %d %H:%M}" if report.cut == report.until else "now"
+    legend = "  ^ incident" if trips else ""
+    click.echo(f"  {'':{margin}}  {start}{end:>{max(0, report.width - len(start))}}{legend}")
 
 
 def _tops(report: Report, spending: Spending) -> None:

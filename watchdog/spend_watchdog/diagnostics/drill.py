@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from threading import Event
+from typing import NamedTuple
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.alerts import Alert
@@ -29,7 +30,15 @@ _DUMMIES = 'trap "" TERM; sleep 60 & (sleep 60 &); echo; wait'
 Trial = Callable[[], list[Finding]]
 
 
-def rehearse(config: Config) -> list[Finding]:
+class Rehearsal(NamedTuple):
+    findings: list[Finding]
+    gaps: list[str]  # Each is reason to doubt an armed watchdog. With all of them, it is not armed.
+
+
+NO_ALERT, NOTHING_FOUND = GAPS = "no alert would tell you of a stop", "no target finds anything to stop now"
+
+
+def rehearse(config: Config) -> Rehearsal:
     """All at once, each under a deadline."""
     alert = _test_alert(config)
     trials: dict[str, tuple[Trial, float]] = {}
@@ -51,11 +60,17 @@ def rehearse(config: Config) -> list[Finding]:
         result = results[title]
         lines = [Finding("fault", str(result))] if isinstance(result, Failure) else result
         findings += [Finding(kind, f"{title}: {text}") for kind, text in dict.fromkeys(lines)]
-    for name, check in check_targets(config).items():
+    checks = check_targets(config)
+    for name, check in checks.items():
         findings += [
             Finding(kind, f"target {name}: {text}") for kind, text in _proof(config.targets[name].probe_proves, check)
         ]
-    return findings
+    rules = [rule for rule in config.rules.values() if rule.stop and rule.mode != "dry-run"]
+    gaps = {
+        NO_ALERT: not any(rule.alert for rule in rules),
+        NOTHING_FOUND: all(checks[name].selects_nothing for rule in rules for name in rule.stop),
+    }
+    return Rehearsal(findings, [gap for gap, holds in gaps.items() if rules and holds])
 
 
 def why_unarmed(config: Config, snapshot: Snapshot) -> list[str]:

@@ -1,7 +1,11 @@
 """Where the money went, and what was done about it."""
 
+import math
 import sqlite3
+from bisect import bisect_right
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import combinations
@@ -10,12 +14,13 @@ from typing import Any, NamedTuple
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Charge
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.state import Incident
+from spend_watchdog.core.state import Incident, SourceHealth
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, as_number, iso
 from spend_watchdog.engine.context import Context
 from spend_watchdog.store.journal import JournalLine
+from spend_watchdog.store.store import Store
 
-LABELS = ("key", "model", "instance", "project", "service")
+LABELS = ("key", "model", "instance", "project", "session", "service")
 _STEPS = (MINUTE, 5 * MINUTE, 15 * MINUTE, 30 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, DAY, 2 * DAY, 7 * DAY)
 _MOST_STEPS = 62
 _TOP = 10
@@ -24,6 +29,7 @@ _TOP = 10
 @dataclass
 class Spending:
     last_read: float | None = None
+    subscription: bool = False
     usd: int = 0
     tokens: int = 0
     calls: int = 0
@@ -42,39 +48,60 @@ class Story(NamedTuple):
 
 
 class Report:
-    def __init__(self, context: Context, span: float) -> None:
+    def __init__(self, context: Context, since: float, until: float | None = None) -> None:
+        """With no `until`, it reaches to the present."""
         config, store = context.config, context.store
-        self.until = context.runtime.now()
-        self.since = self.until - span
-        self.step = next((step for step in _STEPS if span <= step * _MOST_STEPS), _STEPS[-1])
-        local = datetime.fromtimestamp(self.since, config.zone).utcoffset()
-        self.first = self.since - (self.since + (local.total_seconds() if local else 0)) % self.step
-        self.width = self.step_of(self.until) + 1
+        self._ledger = store.ledger
+        self.since, self.until = since, until or context.runtime.now()
+        self.cut = until or math.inf  # Spend that a fast clock has dated after the present still counts.
+        self.step = next((step for step in _STEPS if self.until - since <= step * _MOST_STEPS), _STEPS[-1])
+        local = datetime.fromtimestamp(since, config.zone).utcoffset()
+        self.first = since - (since + (local.total_seconds() if local else 0)) % self.step
+        self.width = max(1, math.ceil((self.until - self.first) / self.step))
         self.names = dict(context.names())
-        self.sources = {
-            name: Spending(s.last_read if (s := store.health.get(name)) else None) for name in config.sources
-        }
+        healths = {name: store.health.get(name) or SourceHealth() for name in config.sources}
+        self.sources = {name: Spending(health.last_read, health.subscription) for name, health in healths.items()}
         # What these have spent lately is unknown, which is not the same as nothing.
-        self.unseen = [n for n in config.sources if not (s := store.health.get(n)) or s.error or not s.last_read]
-        self.total = None if _may_overlap(config) else Spending()
-        try:
+        self.unseen = [name for name, health in healths.items() if health.error or not health.last_read]
+        reach = {name: _read_from(config, name, health) for name, health in healths.items()}
+        self.begin_late = {name: time for name, time in reach.items() if time > since}
+        self.total = None if _may_overlap(config) else Spending(subscription=context.on_subscription(config.sources))
+        with database_errors(store):
+            starts = [since, *(self.first + step * self.step for step in range(1, self.width))]
             for name, spending in self.sources.items():
                 both = [spending, self.total] if self.total else [spending]
-                for entry in store.ledger.summary(name, self.since):
-                    self._add(both, entry.charge)
-                edges = [self.first + step * self.step for step in range(self.width + 1)]
-                for entry in store.ledger.summary(name, self.since, zip(edges, edges, strict=True), by_labels=False):
-                    self._spread(both, entry.charge)
-            incidents = [*store.journal.closed_since(self.since), *((i, None) for i in store.state.incidents)]
-            self.stories = [Story(i, closed, store.journal.lines(i.id)) for i, closed in incidents]
-        except (sqlite3.Error, ValueError) as error:
-            raise Failure(f"cannot read the database in {store.dir}: {error}") from None
+                for charge in self.charges(name, ()):
+                    self._add(both, charge)
+                for charge in self.charges(name, starts, by_labels=False):
+                    self._spread(both, charge, starts)
+            incidents = [*store.journal.closed_since(since), *((i, None) for i in store.state.incidents)]
+            self.stories = [Story(i, end, store.journal.lines(i.id)) for i, end in incidents if i.opened < self.cut]
         if store.set_aside:
             raise Failure(store.set_aside)
         self.stories.sort(key=lambda story: story.incident.id)
+        self.is_unknown = not any(spending.last_read or spending.usd for spending in self.sources.values())
+        if self.is_unknown:
+            self.total = None
 
     def step_of(self, time: float) -> int:
-        return int((min(max(time, self.since), self.until) - self.first) // self.step)
+        return min(self.width - 1, int((max(time, self.since) - self.first) // self.step))
+
+    def charges(self, source: str, cuts: Sequence[float], by_labels: bool = True) -> Iterator[Charge]:
+        """Those in the range, summed where that moves no spend across one of `cuts`."""
+        exact = [(cut, cut) for cut in (*cuts, self.until)]
+        entries = self._ledger.summary(source, self.since, exact, by_labels)
+        return (entry.charge for entry in entries if entry.charge.start < self.cut)
+
+    def parts(self, charge: Charge, starts: Sequence[float]) -> Iterator[tuple[int, Charge]]:
+        """Share a charge out among the slots of the range that begin at `starts`. Gives each part with its slot."""
+        first, last = (max(0, bisect_right(starts, time) - 1) for time in (charge.start, charge.end))
+        for slot in range(first, last + 1):
+            end = starts[slot + 1] if slot + 1 < len(starts) else self.cut
+            usd, tokens, calls = (
+                charge.share_before(end, amount) - charge.share_before(starts[slot], amount)
+                for amount in (charge.usd, charge.tokens, charge.calls)
+            )
+            yield slot, charge._replace(usd=usd, tokens=tokens, calls=calls)
 
     def public(self) -> dict[str, Any]:
         """The documented JSON. Keys may be added to it, and never changed."""
@@ -108,28 +135,41 @@ class Report:
             "tokens": spending.tokens,
             "calls": spending.calls,
             "estimated": spending.estimated,
+            "subscription": spending.subscription,
             "series": {iso(self.first + n * self.step): _usd(spending.steps[n]) for n in range(self.width)},
             "top": {label: {k: _usd(usd) for k, usd in top} for label in LABELS if (top := spending.top(label))},
         }
 
     def _add(self, spendings: list[Spending], charge: Charge) -> None:
-        usd, tokens, calls = (n - charge.share_before(self.since, n) for n in (charge.usd, charge.tokens, charge.calls))
+        [(_, part)] = self.parts(charge, [self.since])
         for spending in spendings:
-            spending.usd += usd
-            spending.tokens += tokens
-            spending.calls += calls
-            spending.estimated |= charge.estimated
-            for label, value in charge.labels:
-                spending.by_label[label][value] += usd
+            spending.usd += part.usd
+            spending.tokens += part.tokens
+            spending.calls += part.calls
+            spending.estimated |= part.estimated
+            for label, value in part.labels:
+                spending.by_label[label][value] += part.usd
 
-    def _spread(self, spendings: list[Spending], charge: Charge) -> None:
-        """Share a charge out among the steps of the chart."""
-        before, last = charge.share_before(self.since, charge.usd), self.step_of(charge.end)
-        for step in range(self.step_of(charge.start), last + 1):
-            share = charge.usd if step == last else charge.share_before(self.first + (step + 1) * self.step, charge.usd)
+    def _spread(self, spendings: list[Spending], charge: Charge, starts: Sequence[float]) -> None:
+        for step, part in self.parts(charge, starts):
             for spending in spendings:
-                spending.steps[step] += share - before
-            before = share
+                spending.steps[step] += part.usd
+
+
+@contextmanager
+def database_errors(store: Store) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, ValueError) as error:
+        raise Failure(f"cannot read the database in {store.dir}: {error}") from None
+
+
+def _read_from(config: Config, source: str, health: SourceHealth) -> float:
+    """From when all its spend is recorded. A first poll goes back only as far as the rules need."""
+    if not (health.first_read and config.sources[source].has_history):
+        return health.first_read or 0
+    rules = (rule for rule in config.rules.values() if source in rule.sources)
+    return min((rule.reaches_back_to(health.first_read) for rule in rules), default=health.first_read)
 
 
 def _may_overlap(config: Config) -> bool:
