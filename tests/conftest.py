@@ -19,6 +19,8 @@ def sealed_environment(tmp_path_factory, monkeypatch):
             monkeypatch.delenv(name)
     for name in ("CREDENTIALS_DIRECTORY", "NOTIFY_SOCKET", "JOURNAL_STREAM", "SUDO_USER"):
         monkeypatch.delenv(name, raising=False)
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
     monkeypatch.setenv("TZ", "UTC")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")

@@ -26,7 +26,7 @@ MAY_IMPORT = {
     "diagnostics": ENGINE | {"daemon"},
     "simulate": ENGINE,
     "demo": ENGINE | {"daemon", "diagnostics"},
-    "install": BASE | {"store", "targets"},
+    "install": BASE | {"store", "targets", "simulate"},
     "exec": ENGINE | {"sources", "targets", "daemon"},
     "cli": ENGINE | {"daemon", "diagnostics", "simulate", "demo", "install", "exec"},
 }

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,10 @@ from jsonschema import Draft7Validator
 
 from spend_watchdog.cli.main import main
 from spend_watchdog.config.load import load
+from spend_watchdog.core.units import DAY, DOLLAR
 from spend_watchdog.install import first_config
 from spend_watchdog.install.shipped import shipped
+from tests.support.agent_logs import append, reply
 from tools import schema
 
 SCHEMA = shipped("deploy/config.schema.json")
@@ -31,8 +34,20 @@ def home(monkeypatch, host):
     return Path.home()
 
 
-def init(path):
-    return CliRunner().invoke(main, ["init", "-c", str(path)], catch_exceptions=False)
+def init(path, *words):
+    return CliRunner().invoke(main, ["init", "-c", str(path), *words], catch_exceptions=False)
+
+
+def work(home, days, calls):
+    """A session on each of the last days, whose calls cost $0.60 and come five seconds apart."""
+    for day in range(days):
+        noon = (time.time() // DAY - day - 0.5) * DAY
+        lines = (reply(f"{day}.{n}", noon + 5 * n, 150_000, 10_000, sessionId=f"s{day}") for n in range(calls))
+        append(home / f".claude/projects/app/s{day}.jsonl", *lines)
+
+
+def limits(path):
+    return {name: rule.limit / DOLLAR for name, rule in load(path).rules.items()}
 
 
 def schema_errors(text):
@@ -70,6 +85,7 @@ def test_it_uses_all_that_it_finds_counts_nothing_twice_and_copies_no_secret(hom
     assert SECRET not in output + text
     assert {name: (rule.sources, rule.stop) for name, rule in config.rules.items() if "burst" in name} == {
         "burst": (("claude-code", "codex"), ("claude", "codex")),
+        "total-burst": (("claude-code", "codex"), ("claude", "codex")),
         "api-burst": (("openai", "anthropic", "openrouter"), (host.agent,)),
         "litellm-burst": (("litellm",), ()),
         "aws-burst": (("ec2",), ()),
@@ -89,7 +105,75 @@ def test_what_it_leaves_commented_out_is_valid_once_taken_in(home, host, monkeyp
     host.config.write_text(re.sub(r"(?m)^  # (?= |[\w-]+:)", "  ", host.config.read_text()))
 
     config = load(host.config, secrets=False)
-    assert [*config.sources, *config.targets, *config.alerts] == ["openai", "ec2", "instances", "team", "phone"]
+    assert [*config.sources, *config.targets, *config.alerts] == [
+        "openai",
+        "ec2",
+        "instances",
+        "team",
+        "phone",
+        "ntfy",
+        "desktop",
+    ]
+
+
+def test_a_heavy_user_gets_limits_that_the_past_never_reached_and_a_session_meets_its_own_first(home, host):
+    work(home, days=6, calls=150)
+
+    done = init(host.config, "--enforce")
+
+    chosen, config = limits(host.config), load(host.config)
+    assert chosen.pop("monthly") >= 2 * 31 * 6 * 90 / 7
+    assert chosen == {"burst": 150, "session": 200, "total-burst": 250, "daily": 300}
+    assert [name for name, rule in config.rules.items() if rule.each == "session"] == ["burst", "session"]
+    assert not config.dry_run
+    assert re.search(r"burst +\$150.00 in 10m, for each session +your peak: \$72.00", done.stdout)
+    assert "Reading the history of claude-code: 100%" in done.stderr
+    replayed = CliRunner().invoke(main, ["simulate", "-c", str(host.config), "--history", "30d", "--json"])
+    assert {rule["trips"] for rule in json.loads(replayed.stdout)["history"].values()} == {0}
+    assert schema_errors(host.config.read_text()) == []
+
+
+@pytest.mark.parametrize(
+    ("days", "calls", "burst", "daily"), [(6, 20, 25, 40), (6, 1, 10, 40), (2, 20, 50, 200), (1, 150, 150, 300)]
+)
+def test_a_light_user_gets_lower_limits_but_only_after_some_days(home, host, days, calls, burst, daily):
+    work(home, days, calls)
+    init(host.config)
+    assert (limits(host.config)["burst"], limits(host.config)["daily"]) == (burst, daily)
+
+
+def test_logs_that_cannot_be_read_lower_no_limit(home, host):
+    work(home, days=6, calls=1)
+    append(home / ".codex/something-else", b"")
+    assert "warning: source codex:" in init(host.config).output
+    assert limits(host.config)["burst"] == 50
+
+
+def test_an_agent_that_no_source_sees_is_pointed_to_exec(home, host):
+    host.launch()
+    assert f"no source sees it. Cap it with: spend-watchdog exec --spend 50 -- {host.agent}" in init(host.config).output
+
+
+def test_ntfy_gets_a_topic_that_is_kept_out_of_the_config(home, host):
+    assert "takes the address" in init(host.config, "--ntfy", "my topic").output
+
+    (topic,) = re.findall(r"https://ntfy.sh/(spend-watchdog-\w{24})", init(host.config, "--ntfy").output)
+
+    assert load(host.config).alerts["ntfy"].url.reveal().startswith(f"ntfys://ntfy.sh/{topic}")
+    assert topic not in host.config.read_text()
+    assert (host.folder / "credentials/NTFY_APPRISE_URL").stat().st_mode & 0o777 == 0o600
+    assert init(host.folder / "second.yaml", "--ntfy").exit_code == 2
+    assert not (host.folder / "second.yaml").exists()
+
+
+def test_a_desktop_gets_a_notice(home, host, monkeypatch):
+    assert "No alert would tell you of a stop" in init(home / "headless.yaml").output
+    (home / "notify-send").touch(0o755)
+    monkeypatch.setenv("PATH", str(home))
+    monkeypatch.setenv("WAYLAND_DISPLAY", "wayland-0")
+    monkeypatch.setattr(os, "geteuid", lambda: 4242)
+    init(host.config)
+    assert list(load(host.config).alerts) == ["desktop"]
 
 
 def test_it_replaces_nothing_and_follows_no_link(home):

@@ -112,7 +112,7 @@ def test_the_config_that_init_writes_stops_an_agent_after_its_limit_and_not_befo
     config.write_text(config.read_text().replace("mode: dry-run", "mode: enforce"))
     sandbox.start("spend-watchdog", "run")
     wait_until(lambda: status(sandbox)["running"], "the daemon runs")
-    limit = status(sandbox)["rules"]["burst"]["limit"]
+    limit = bill.usd + status(sandbox)["rules"]["burst"]["limit"]  # The rule is for each session, and one has ended.
 
     def spend_up_to(usd):
         """The stand-in holds back the next reply, so that the outcome does not depend on who is faster."""

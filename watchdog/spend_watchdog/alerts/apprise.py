@@ -7,6 +7,7 @@ from typing import Any
 
 from spend_watchdog.clients import apprise
 from spend_watchdog.config.settings import AlertSettings, Config
+from spend_watchdog.config.traits import NTFY_VARIABLE, Machine, Suggestion
 from spend_watchdog.config.values import SecretText
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.errors import Failure
@@ -22,6 +23,12 @@ _MENTION = re.compile(r"<(?=[!@#])|@(?=(?:everyone|here|channel|all|room)\b)")
 
 class AppriseSettings(AlertSettings):
     url: SecretText
+
+    @classmethod
+    def detect(cls, machine: Machine) -> Suggestion:
+        remark = "Your phone. The URL is ntfys://ntfy.sh/TOPIC, with a topic that nobody can guess."
+        is_set = machine.first_set(NTFY_VARIABLE)
+        return Suggestion("ntfy", {"url": f"${{{NTFY_VARIABLE}}}"}, remark, commented_out=not is_set)
 
     def build(self, config: Config) -> Channel:
         return Apprise(self)

@@ -152,7 +152,7 @@ def _tops(report: Report, spending: Spending) -> None:
             click.secho(f"\nTop {label}s", bold=True)
             width = len(dollars(top[0][1]))
             for value, usd in top:
-                name = safe(messages.named(value, report.names))
+                name = safe(report.names.shown(value))
                 click.echo(f"  {display.bar(usd / spending.usd, 'cyan')}  {dollars(usd):>{width}}  {name}")
 
 

@@ -15,7 +15,7 @@ from spend_watchdog.core.units import dollars, duration
 from spend_watchdog.diagnostics import status
 from spend_watchdog.simulate import report, scenario
 from spend_watchdog.simulate.cases import usual_scenarios, watched
-from spend_watchdog.simulate.history import History
+from spend_watchdog.simulate.history import History, limit_in_words
 from spend_watchdog.simulate.play import worst
 
 _PROMISED = ("fast-loop", "fleet", "slow-burn")  # Scripts look these up in the JSON, whatever the config watches.
@@ -131,7 +131,7 @@ def _replay(path: Path | None, span: float, as_json: bool) -> int:
     else:
         click.echo(f"The last {duration(span)}, as if nothing had been stopped (times in {config.zone})\n")
         for name, rule in config.rules.items():
-            _show(name, history.limit_of(rule), list(history.lines(rule)))
+            _show(name, limit_in_words(rule, rule.limit), list(history.lines(rule)))
         click.echo("A suggested limit is twice the peak or more. If the peak was a runaway, choose a lower one.")
     return int(any(past.error for past in history.pasts.values()))
 

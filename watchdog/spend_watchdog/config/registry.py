@@ -37,6 +37,7 @@ KINDS = {
         "sms": "sms:SmsSettings",
         "call": "call:CallSettings",
         "apprise": "apprise:AppriseSettings",
+        "desktop": "desktop:DesktopSettings",
     },
 }
 

@@ -14,6 +14,15 @@ USUAL_LIMITS = {
     "daily": "spend: $200, per: day",
     "monthly": "spend: $2000, per: month",
 }
+# Each session has lower limits than all together, so that a runaway meets its own first and is stopped alone.
+AGENT_LIMITS = {
+    "burst": "spend: $50, within: 10m, each: session",
+    "session": "spend: $100, per: day, each: session",
+    "total-burst": "spend: $100, within: 10m",
+    "daily": USUAL_LIMITS["daily"],
+    "monthly": USUAL_LIMITS["monthly"],
+}
+NTFY_VARIABLE = "NTFY_APPRISE_URL"
 
 
 class Effect(NamedTuple):

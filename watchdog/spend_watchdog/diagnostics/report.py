@@ -58,7 +58,7 @@ class Report:
         local = datetime.fromtimestamp(since, config.zone).utcoffset()
         self.first = since - (since + (local.total_seconds() if local else 0)) % self.step
         self.width = max(1, math.ceil((self.until - self.first) / self.step))
-        self.names = dict(context.names())
+        self.names = context.names()
         healths = {name: store.health.get(name) or SourceHealth() for name in config.sources}
         self.sources = {name: Spending(health.last_read, health.subscription) for name, health in healths.items()}
         # What these have spent lately is unknown, which is not the same as nothing.

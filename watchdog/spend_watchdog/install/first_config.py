@@ -4,17 +4,21 @@ import json
 import os
 import pwd
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from spend_watchdog.config.locations import NAME
 from spend_watchdog.config.registry import KINDS, settings_class
 from spend_watchdog.config.traits import Machine, Suggestion
+from spend_watchdog.core.units import dollars
 from spend_watchdog.host import processes
-from spend_watchdog.host.names import names_of
+from spend_watchdog.host.names import AGENTS, names_of
+from spend_watchdog.install.first_limits import DAYS, FirstLimits, Fitted
 from spend_watchdog.install.shipped import shipped
 
-_AGENT_PROGRAMS = ("claude", "codex", "aider", "gemini", "openclaw", "opencode", "openhands")
+_AGENT_PROGRAMS = AGENTS
+_DRY_RUN = "dry-run  # Alerts, but stops nothing. Change it to enforce once the limits suit you."
 _EXAMPLE_TARGET = """\
   # Add it to the stop list of each rule.
   # agent:
@@ -44,32 +48,38 @@ class FirstConfig:
         self._groups: dict[str, list[Suggestion]] = {}  # The sources of each group.
         self._stops: dict[str, list[str]] = {}  # The targets of each group.
         self.found: list[str] = []  # For the user to read.
+        self.has_alert = False
         for section in KINDS:
             # Agents' logs come first, since the first group's rules get the plainest names.
             for kind, suggestion in sorted(_detected(section, machine), key=lambda pair: pair[1].group != "logs"):
                 self._add(section, kind, suggestion)
-        if not self._groups:
-            found = "No agent logs, admin keys or AWS config. Start from the usage-log source in the file."
-            path, remark = machine.home / "agent-usage.jsonl", "A JSON line for each call, written by your agent."
-            self._add("sources", "usage-log", Suggestion("usage", {"path": path}, remark, found))
         for program in machine.agents:
             self._add_running(program)
+        if not self._groups:
+            found = "No agent logs, admin keys or AWS config. The file's usage-log source is for your agent to write."
+            path, remark = machine.home / "agent-usage.jsonl", "A JSON line for each call, written by your agent."
+            self._add("sources", "usage-log", Suggestion("usage", {"path": path}, remark, found))
 
-    def text(self) -> str:
+    def text(self, limits: FirstLimits | None = None, *, enforce: bool = False) -> str:
+        """A rule that `limits` leaves out has its usual limit."""
+        fitted = limits.rules if limits else {}
+        mode = "enforce  # In dry-run it alerts, but stops nothing." if enforce else _DRY_RUN
+        advice = f"A peak is from your last {DAYS} days, and other limits" if fitted else "These limits"
         lines = [
             f"# yaml-language-server: $schema={shipped('deploy/config.schema.json').as_uri()}",
             "# A ${NAME} is read from the file credentials/NAME beside this one, or from the environment.",
             "",
-            "mode: dry-run  # Alerts, but stops nothing. Change it to enforce once the limits suit you.",
+            f"mode: {mode}",
             "update_prices: true  # Download the prices of new models while running.",
             *("", "sources:", *self._lines["sources"]),
             *("", "targets:", *(self._lines["targets"] or [_EXAMPLE_TARGET])),
             *("", "alerts:", *self._lines["alerts"]),
-            *("", "rules:  # These limits are guesses. Set each well above your usual spend.", *self._rules(), ""),
+            *("", f"rules:  # {advice} are guesses. Keep each well above your usual spend."),
+            *(*self._rules(fitted), ""),
         ]
         return "\n".join(lines)
 
-    def _rules(self) -> Iterator[str]:
+    def _rules(self, fitted: Mapping[str, Fitted]) -> Iterator[str]:
         for number, (group, sources) in enumerate(self._groups.items()):
             if number == 1:
                 yield "  # These have rules of their own, since one rule must never see a call twice."
@@ -79,7 +89,11 @@ class FirstConfig:
             stop = f", stop: [{', '.join(targets)}]" if targets else ""
             for rule, limit in sources[0].limits.items():
                 title = f"{group}-{rule}" if number else rule
-                yield f"  {title}: {{sources: [{names}], {limit}{stop}}}"
+                remark = ""
+                if title in fitted:
+                    limit = re.sub(r"(?<=spend: \$)\d+", str(fitted[title].dollars), limit)
+                    remark = f"  # Peak: {dollars(fitted[title].peak)}"
+                yield f"  {title}: {{sources: [{names}], {limit}{stop}}}{remark}"
 
     def _add(self, section: str, kind: str, entry: Suggestion) -> None:
         margin = "  # " if entry.commented_out else "  "
@@ -88,6 +102,7 @@ class FirstConfig:
         self._lines[section] += [margin + line for line in lines]
         if entry.found:
             self.found.append(entry.found)
+        self.has_alert |= section == "alerts" and not entry.commented_out
         if section == "sources" and not entry.commented_out:
             self._groups.setdefault(entry.group, []).append(entry)
             for program in entry.programs:
@@ -98,7 +113,11 @@ class FirstConfig:
         group = next((name for name in ("api", "litellm") if name in self._groups), None)
         if group and not self._has_target(program):
             self._pause(program, group)
-        unseen = "" if self._has_target(program) else ", but no source sees it"
+        unseen = (
+            ""
+            if self._has_target(program)
+            else f", but no source sees it. Cap it with: {NAME} exec --spend 50 -- {program}"
+        )
         self.found.append(f"{program} is running{unseen}")
 
     def _pause(self, program: str, group: str) -> None:

@@ -45,11 +45,6 @@ class History:
             "incomplete": [name for name, past in self.pasts.items() if past.error or past.unrecorded],
         }
 
-    def limit_of(self, rule: Rule) -> str:
-        """`$50.00 in 10m, for each session`."""
-        window = f" per {rule.per.unit}" if rule.per else f" in {duration(rule.within)}" if rule.within else ""
-        return _amount(rule, rule.limit) + window + (f", for each {rule.each}" if rule.each else "")
-
     def lines(self, rule: Rule) -> Iterator[str]:
         if not (result := self._replays.get(rule.name)):
             yield f"Not replayed: {self._why_unknown(rule)}."
@@ -121,6 +116,12 @@ class History:
             yield f"{labels.get(row, ''):>{margin}} |{marks}".rstrip()
         start = f"{datetime.fromtimestamp(self._since, self._config.zone):%b %d %H:%M}"
         yield f"{'':{margin}}  {start}{'now':>{COLUMNS - len(start)}}"
+
+
+def limit_in_words(rule: Rule, limit: int) -> str:
+    """`$50.00 in 10m, for each session`."""
+    window = f" per {rule.per.unit}" if rule.per else f" in {duration(rule.within)}" if rule.within else ""
+    return _amount(rule, limit) + window + (f", for each {rule.each}" if rule.each else "")
 
 
 def _amount(rule: Rule, amount: int) -> str:

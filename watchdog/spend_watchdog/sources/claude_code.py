@@ -93,6 +93,7 @@ class ClaudeCode(LogFormat):
         *("requestId", "requestRef", "uuid", "parentUuid", "startTime", "modelUsage"),
         message=only("id", "model", "usage", "requestId", content=GenericAlias(list, only("type")) | str),
         attachment=only("came", sent=only("model")),
+        params=only("betas"),
     )
 
     def __init__(self, logs: Mapping[str, Stamp]) -> None:
@@ -131,6 +132,8 @@ class ClaudeCode(LogFormat):
         return super().read_on(file, bookmark, state)
 
     def calls(self, record: Record, state: State) -> list[Call]:
+        if "params" in record and isinstance(betas := as_object(record["params"]).get("betas"), list):
+            self.note_plan(record, any(str(beta).startswith("oauth-") for beta in betas))  # Sent only with a login.
         message = as_object(record.get("message"))
         reply = record.get("requestId"), message.get("id"), message.get("usage")
         if reply == self._last_reply[0]:

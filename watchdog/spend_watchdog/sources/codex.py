@@ -65,7 +65,7 @@ class Codex(LogFormat):
     folders = ("sessions", "archived_sessions")
     markers = (ANY_USAGE, b'"token_', b'"turn_context"', b'"session_meta"', b'"thread_settings_applied"')
     repeats = (b"token_usage",)
-    fields = only("type", "timestamp", payload=only(*_STEP_FIELDS, *_CONTEXT_FIELDS))
+    fields = only("type", "timestamp", payload=only(*_STEP_FIELDS, *_CONTEXT_FIELDS, "rate_limits"))
 
     def __init__(self, logs: Mapping[str, Stamp]) -> None:
         super().__init__(logs)
@@ -85,6 +85,8 @@ class Codex(LogFormat):
                 state["root"] = self._root_of(record.get("payload"))
             _note_context(record, state)
             return []
+        if not step.is_record:
+            self.note_plan(record, bool(text_at(record, "payload", "rate_limits", "plan_type")))
         used = _advance(step, state)
         if used is None or ("parent" in state and self._is_replayed(step, state)) or _is_twin(step, used, state):
             return []

@@ -163,7 +163,7 @@ class Gateway(Gate):
         self._keep_serving()
         if server := self._server:
             server.ping()
-        return Reading()
+        return Reading(subscription=bool(self.bridge and self.bridge.subscription))
 
     def close(self) -> None:
         with self._lock:

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, TypedDict
@@ -67,6 +68,14 @@ class LogFormat(ABC):
 
     def __init__(self, logs: Mapping[str, Stamp]) -> None:
         self.logs = logs  # All of the source's, by path, and always up to date.
+        self.subscription: bool | None = None  # Whether the latest record that tells was made on one.
+        self._plan_seen = 0.0
+
+    def note_plan(self, record: Record, subscription: bool) -> None:
+        """For a record that shows whether a subscription or an API key paid for its call."""
+        with suppress(ValueError):
+            if (time := time_of(record)) >= self._plan_seen:
+                self.subscription, self._plan_seen = subscription, time
 
     @staticmethod
     @abstractmethod

@@ -14,7 +14,7 @@ import msgspec
 
 from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.config.settings import Config, SourceSettings
-from spend_watchdog.config.traits import Machine, Needs, Suggestion
+from spend_watchdog.config.traits import AGENT_LIMITS, Machine, Needs, Suggestion
 from spend_watchdog.config.values import Duration, FilePath, Interval, Many
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.errors import Failure
@@ -62,11 +62,14 @@ class AgentSettings(LogSettings):
 
     @classmethod
     def detect(cls, machine: Machine) -> Suggestion | None:
-        if not (homes := list(filter(os.path.isdir, cls.format.homes(machine.home)))):
+        usual = cls.format.homes(machine.home)
+        homes = list(filter(os.path.isdir, usual)) or (usual[:1] if cls.format.program in machine.agents else [])
+        if not homes:
             return None
         remark = "Its own logs, at API prices, also on a subscription."
         found = f"{{type}} logs in {' and '.join(map(str, homes))}"
-        return Suggestion("{type}", {"path": homes}, remark, found, group="logs", programs=[cls.format.program])
+        source = Suggestion("{type}", {"path": homes}, remark, found, group="logs", programs=[cls.format.program])
+        return source._replace(limits=AGENT_LIMITS)
 
     def agent_program(self) -> str:
         return self.format.program
@@ -117,6 +120,7 @@ class LogSource(Source):
         if reading.more:
             memo = ChainMap(reading.memo, dict(poll.memo))
             reading.backlog = sum(_bytes_left(logs[path], memo) for path in self._unread)
+        reading.subscription = self._format.subscription
         reading.names = {session: _name(call, self._zone) for session, call in batch.openers.items()}
         reading.notices = list({notice.key: notice for notice in reading.notices}.values())
         if unreadable:
