@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
 
 from spend_watchdog.exec.hosts import Host
-from spend_watchdog.sources.gateway import LOOPBACK, GatewaySettings
+from spend_watchdog.sources.base.port import LOOPBACK
+from spend_watchdog.sources.gateway import GatewaySettings
 
 
 def base_url(settings: GatewaySettings, port: int) -> str:

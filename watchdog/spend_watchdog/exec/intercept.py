@@ -15,7 +15,8 @@ from spend_watchdog.exec.environment import through_proxy
 from spend_watchdog.exec.hosts import Host
 from spend_watchdog.exec.trust import trusting
 from spend_watchdog.gateway.dialects import DIALECTS
-from spend_watchdog.sources.gateway import LOOPBACK, Gateway, GatewaySettings
+from spend_watchdog.sources.base.port import LOOPBACK
+from spend_watchdog.sources.gateway import Gateway, GatewaySettings
 
 if TYPE_CHECKING:
     from spend_watchdog.gateway.bridge import Bridge

@@ -16,7 +16,8 @@ from spend_watchdog.exec.environment import users_proxy
 from spend_watchdog.exec.hosts import Host
 from spend_watchdog.exec.intercept import InterceptSettings
 from spend_watchdog.gateway.dialects import DIALECTS
-from spend_watchdog.sources.gateway import LOOPBACK, Address, GatewaySettings
+from spend_watchdog.sources.base.port import LOOPBACK, Address
+from spend_watchdog.sources.gateway import GatewaySettings
 
 TARGET = "agent"
 PROXY = "HTTPS_PROXY"

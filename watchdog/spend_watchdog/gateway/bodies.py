@@ -27,9 +27,10 @@ _MOST_FRAMES = 100  # Of a compressed body. Encoders write one.
 
 
 class Room:
-    """The bytes that a gateway's large bodies take."""
+    """The bytes that one server's large bodies take."""
 
-    def __init__(self) -> None:
+    def __init__(self, largest: int = LARGEST_BODY) -> None:
+        self.largest = largest  # Of one body, unpacked.
         self._taken = 0
         self._freed = asyncio.Event()
 
@@ -54,7 +55,8 @@ class Body:
 
     async def read(self, request: web.BaseRequest) -> None:
         encoding = request.headers.get("Content-Encoding", "").strip().lower().replace("identity", "")
-        _check_length(request.content_length or 0)
+        largest = self._room.largest
+        _check_length(request.content_length or 0, largest)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         content, data = request.content, bytearray()
@@ -62,8 +64,8 @@ class Body:
             while not content.at_eof() and len(data) <= _SMALL:
                 data += await content.readany()
             if len(data) > _SMALL:
-                await self._hold(LARGEST_BODY if encoding else request.content_length or LARGEST_BODY)
-                await _read_the_rest(request, data)
+                await self._hold(largest if encoding else request.content_length or largest)
+                await _read_the_rest(request, data, largest)
         except web.RequestPayloadError:
             raise Rejection(errors.MALFORMED, "the request's body is cut short") from None
         self.data = await self._unpack(data, encoding) if encoding and data else data
@@ -96,19 +98,19 @@ class Body:
 
     async def _unpack(self, packed: bytearray, encoding: str) -> bytes:
         if len(data := _unpacked(packed, encoding, _SMALL)) > _SMALL:
-            await self._hold(LARGEST_BODY)
-            _check_length(len(data := _unpacked(packed, encoding, LARGEST_BODY)))
+            await self._hold(largest := self._room.largest)
+            _check_length(len(data := _unpacked(packed, encoding, largest)), largest)
         return data
 
 
-async def _read_the_rest(request: web.BaseRequest, data: bytearray) -> None:
+async def _read_the_rest(request: web.BaseRequest, data: bytearray, largest: int) -> None:
     clock = asyncio.get_running_loop().time
     due = clock() + _LONGEST_PAUSE
     try:
         async with asyncio.timeout_at(due) as deadline:
             async for chunk in request.content.iter_any():
                 data += chunk
-                _check_length(len(data))
+                _check_length(len(data), largest)
                 due = min(due + len(chunk) / _SLOWEST, clock() + _LONGEST_PAUSE)
                 deadline.reschedule(due)
     except TimeoutError:
@@ -118,7 +120,7 @@ async def _read_the_rest(request: web.BaseRequest, data: bytearray) -> None:
 def _unpacked(packed: bytes | bytearray, encoding: str, most: int) -> bytes:
     """It stops one byte past `most`, so a bomb costs no more than a body that is just too large."""
     if encoding not in ("gzip", "x-gzip", "deflate", "zstd"):
-        raise Rejection(errors.MALFORMED, f"the gateway reads gzip, deflate and zstd, but not {safe(encoding, 40)}")
+        raise Rejection(errors.MALFORMED, f"a body may be in gzip, deflate or zstd, but not {safe(encoding, 40)}")
     # Some clients send deflate without zlib's header, whose first byte ends in 8.
     window = -zlib.MAX_WBITS if encoding == "deflate" and packed[0] & 0xF != 8 else zlib.MAX_WBITS | 32
     data = b""
@@ -134,6 +136,6 @@ def _unpacked(packed: bytes | bytearray, encoding: str, most: int) -> bytes:
     raise Rejection(errors.MALFORMED, f"the request's body is cut short, or is not {encoding} as its header says")
 
 
-def _check_length(length: int) -> None:
-    if length > LARGEST_BODY:
-        raise Rejection(errors.TOO_LARGE, f"the request is over the gateway's limit of {LARGEST_BODY // 10**6} MB")
+def _check_length(length: int, largest: int) -> None:
+    if length > largest:
+        raise Rejection(errors.TOO_LARGE, f"the request is over the limit of {largest // 10**6} MB")

@@ -1,8 +1,8 @@
-"""The gateway's own thread and event loop, so that no client can hold up the engine's."""
+"""A listening source's own thread and event loop, so that no client can hold up the engine's."""
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from threading import Event, Thread
@@ -40,7 +40,7 @@ class Server:
         if self._thread.is_alive():
             self._loop.call_soon_threadsafe(answered.set)
         if not answered.wait(_PATIENCE):
-            raise Failure("the gateway has stopped taking calls")
+            raise Failure("it has stopped taking requests")
 
     def close(self) -> None:
         """Cuts off the calls in flight."""
@@ -50,22 +50,28 @@ class Server:
 
 
 @asynccontextmanager
-async def listening(listener: socket.socket, settings: ProxySettings, bridge: Bridge) -> AsyncIterator[None]:
-    async with serving(settings, bridge) as handler:
+async def accepting(listener: socket.socket, server: AbstractAsyncContextManager[web.Server]) -> AsyncIterator[None]:
+    async with server as handler:
         with closing(await asyncio.get_running_loop().create_server(handler, sock=listener, backlog=socket.SOMAXCONN)):
             yield
 
 
 @asynccontextmanager
 async def serving(settings: ProxySettings, bridge: Bridge) -> AsyncIterator[web.Server]:
-    """A protocol factory for connections to one upstream. Leaving the context cuts them off."""
-    allow_many_handles()  # Each open call takes two.
+    """A gateway to one upstream."""
     proxy = Proxy(settings, bridge)
-    handler = web.Server(proxy.handle, handler_cancellation=True, access_log=None, auto_decompress=False)
-    async with proxy.upstream:
-        try:
-            yield handler
-        finally:
-            for connection in handler.connections:
-                if connection.transport:
-                    connection.transport.abort()
+    async with proxy.upstream, answering(proxy.handle) as handler:
+        yield handler
+
+
+@asynccontextmanager
+async def answering(handle: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]) -> AsyncIterator[web.Server]:
+    """A protocol factory for connections. Leaving the context cuts them off."""
+    allow_many_handles()  # A gateway's open call takes two.
+    handler = web.Server(handle, handler_cancellation=True, access_log=None, auto_decompress=False)
+    try:
+        yield handler
+    finally:
+        for connection in handler.connections:
+            if connection.transport:
+                connection.transport.abort()
