@@ -10,6 +10,7 @@ KINDS = {
         "anthropic": "anthropic:AnthropicSettings",
         "openrouter": "openrouter:OpenRouterSettings",
         "litellm": "litellm:LiteLLMSettings",
+        "otlp": "otlp:OtlpSettings",
         "usage-log": "usage_log:UsageLogSettings",
         "claude-code": "claude_code:ClaudeCodeSettings",
         "codex": "codex:CodexSettings",

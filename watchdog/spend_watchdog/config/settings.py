@@ -73,6 +73,9 @@ class Part(Settings):
     def needs(self, name: str) -> Needs:
         return Needs()
 
+    def adopt(self, listener: Any, config: "Config") -> None:
+        """A reload has kept the `Listener` that these settings built. Give it what it uses of the new config."""
+
 
 class SourceSettings(Part):
     labels: ClassVar[tuple[str, ...]] = ()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spend_watchdog.core.ports import Reading
+from spend_watchdog.core.ports import Poll, Reading
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,11 @@ class Command(NamedTuple):
 
 
 class Push(NamedTuple):
-    """A reading that nobody polled for. `stored` is called on the engine's loop, with whether it reached the disk."""
+    """A reading that nobody polled for. Its functions are called on the engine's loop, so they must be quick."""
 
     source: str
-    reading: Reading
-    stored: Callable[[bool], None] | None = None
+    reading: Reading | Callable[[Poll], Reading]  # A function, for one that builds on the source's memo.
+    stored: Callable[[bool], None] | None = None  # Told whether the reading reached the disk.
 
 
 class Inbox:
@@ -92,7 +92,7 @@ class Listener(ABC):
     """A source or a channel that waits for news on a port or a socket of its own.
 
     Only the daemon and `exec` open one, so `check` and `status` work beside them. One whose settings have not changed
-    stays open through a reload, so it must be built from those settings alone.
+    stays open through a reload, so it must be built from those settings alone, or see `Part.adopt`.
     """
 
     @abstractmethod

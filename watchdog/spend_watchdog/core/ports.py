@@ -17,6 +17,8 @@ from spend_watchdog.core.state import Hold
 
 # In the memo of a source that knows keys by name: each name that the config uses, to the id that it is bound to.
 KEY_IDS = "bound names"
+# In the memo of a source whose type promises no history: true if it has found one all the same.
+HAS_HISTORY = "has history"
 
 
 class Notice(NamedTuple):
@@ -56,6 +58,7 @@ class Reading:
     charges: list[Charge] = field(default_factory=list)
     memo: dict[str, Any] = field(default_factory=dict)  # JSON values to set; None removes a key.
     covers: list[Cover] = field(default_factory=list)  # Stored charges missing from these are dropped.
+    withdrawn: list[str] = field(default_factory=list)  # Ids of stored charges to drop, if there are any such.
     keep_largest: bool = False  # A charge replaces a stored one only if it is larger.
     running: list[Gauge] | None = None  # For `rate` rules: all that runs now.
     names: dict[str, str] = field(default_factory=dict)  # A label value, such as a key's id, to its name.
@@ -126,6 +129,8 @@ class Sweep:
     key_ids: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # Each source's `KEY_IDS`, by its name.
     # Ids that the last sweep set out to stop. They stay selected until they are down.
     pursued: frozenset[str] = frozenset()
+    # At an incident's first sweep: what each value of the target's `narrows_by` has added to the rule's total.
+    shares: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass

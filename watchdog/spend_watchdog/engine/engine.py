@@ -6,6 +6,7 @@ from functools import partial
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.inbox import Command, Push
+from spend_watchdog.core.ports import Poll
 from spend_watchdog.core.rules import EVERYTHING, Rule
 from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.engine import renames
@@ -187,7 +188,10 @@ class Engine:
         for message in self.inbox.take():
             match message:
                 case Push(source, reading, stored):
-                    self.pollers[source].take(reading, self.context.runtime.now())
+                    now = self.context.runtime.now()
+                    if callable(reading):
+                        reading = reading(Poll(now, now, self.context.store.ledger.memo(source)))
+                    self.pollers[source].take(reading, now)
                     if stored:
                         self._unconfirmed.append(stored)
                 case Command():

@@ -12,6 +12,8 @@ T = TypeVar("T", covariant=True)
 class _Buildable(Protocol[T]):
     def build(self, config: Config) -> T: ...
 
+    def adopt(self, listener: Listener, config: Config) -> None: ...
+
 
 class Listeners:
     def __init__(self, runtime: Runtime) -> None:
@@ -23,6 +25,7 @@ class Listeners:
         """A source or channel: the one that is listening already, if there is one."""
         for known_name, known_settings, listener in self._built:
             if (known_name, known_settings) == (name, settings):
+                settings.adopt(listener, config)
                 return cast(T, listener)
         if isinstance(part := settings.build(config), Listener):
             self._built.append((name, settings, part))

@@ -69,6 +69,7 @@ class Ledger:
         self.head.serial += 1
         memo, source = self.memo(source), self.key_of(source)
         changes = self._record_charges(source, reading, now) if reading.charges or reading.covers else []
+        changes += [self._change(source, id, old, None) for id, old in self._look_up(source, reading.withdrawn).items()]
         for key, value in reading.memo.items():
             if memo.get(key) != value:
                 self._unsaved_memo[source, key] = memo[key] = value

@@ -1,0 +1,102 @@
+"""The HTTP side of OTLP. It answers 200 only once a request's charges are on disk, so senders retry the rest."""
+
+import asyncio
+import hmac
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+
+from aiohttp import web
+
+from spend_watchdog.core.inbox import Inbox, Push
+from spend_watchdog.core.ports import Notice, Poll, Reading
+from spend_watchdog.gateway.bodies import Body, Room
+from spend_watchdog.gateway.errors import Rejection
+from spend_watchdog.otlp import conventions, wire
+from spend_watchdog.otlp.conventions import Call, Sample
+from spend_watchdog.otlp.counting import Counting
+
+LARGEST_REQUEST = 16_000_000  # Unpacked.
+_STORED_WITHIN = 8  # Seconds. Senders wait for ten.
+
+
+class _Refused(Exception):
+    def __init__(self, status: int, why: str) -> None:
+        super().__init__(why)
+        self.status = status
+
+
+class Receiver:
+    def __init__(self, name: str, inbox: Inbox, counting: Counting, token: str | None) -> None:
+        self._name, self._inbox, self._counting, self._token = name, inbox, counting, token
+        self._room = Room(LARGEST_REQUEST)
+        self._warned: set[int] = set()
+
+    async def handle(self, request: web.BaseRequest) -> web.Response:
+        kind = wire.PROTOBUF if request.content_type == wire.PROTOBUF else wire.JSON
+        try:
+            return web.Response(body=await self._take(request), content_type=kind)
+        except _Refused as refused:
+            self._warn_of(refused)
+            response = web.Response(status=refused.status, body=wire.failure(kind, str(refused)), content_type=kind)
+            response.force_close()  # Its body may be unread, and of any size.
+            return response
+
+    async def _take(self, request: web.BaseRequest) -> bytes:
+        signal = self._admit(request)
+        items, rejected, why = await self._read(request, signal)
+        if rejected:
+            self._warn_of(_Refused(200, why))
+        if items and not await self._store(partial(self._counting.count, items)):
+            raise _Refused(503, "the spend could not be stored. Try again")
+        return signal.success(request.content_type, rejected, why)
+
+    def _admit(self, request: web.BaseRequest) -> wire.Signal:
+        if "Origin" in request.headers:  # Any web page can post to loopback, and could make up spend.
+            raise _Refused(403, "requests from a browser are not taken")
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        given = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+        if self._token and not hmac.compare_digest(given, self._token.encode()):
+            raise _Refused(401, "the Bearer token is missing or wrong")
+        if request.path not in wire.SIGNALS:
+            raise _Refused(404, f"the path is none of {', '.join(wire.SIGNALS)}")
+        if request.method != "POST":
+            raise _Refused(405, "OTLP is sent by POST")
+        if request.content_type not in (wire.JSON, wire.PROTOBUF):
+            raise _Refused(415, f"the Content-Type is neither {wire.JSON} nor {wire.PROTOBUF}")
+        return wire.SIGNALS[request.path]
+
+    async def _read(self, request: web.BaseRequest, signal: wire.Signal) -> tuple[list[Call | Sample], int, str]:
+        """What it says about model calls, how many records are garbage, and why. All else in it is let go of here."""
+        body, items, rejected, why = Body(self._room), [], 0, ""
+        try:
+            await body.read(request)
+            for record in signal.decode(bytes(body.data), request.content_type):
+                try:
+                    if item := conventions.read(record):
+                        items.append(item)
+                except ValueError as error:
+                    rejected, why = rejected + 1, str(error)
+        except Rejection as rejection:
+            raise _Refused(rejection.kind.status, str(rejection).removeprefix("spend-watchdog: ")) from None
+        except ValueError as error:
+            raise _Refused(400, str(error)) from None
+        finally:
+            body.discard()
+        return items, rejected, why
+
+    async def _store(self, read: Callable[[Poll], Reading]) -> bool:
+        stored: Future[bool] = Future()
+        stored.set_running_or_notify_cancel()  # So that it can still be set after its sender has hung up.
+        self._inbox.send(Push(self._name, read, stored.set_result))
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(asyncio.wrap_future(stored), _STORED_WITHIN)
+        return False
+
+    def _warn_of(self, refused: _Refused) -> None:
+        """A sender drops what is refused, and tells nobody. Browsers and probes of the port had no spend to lose."""
+        if refused.status not in (403, 405, 503, *self._warned):
+            self._warned.add(refused.status)
+            notice = Notice(f"refused {refused.status}", f"a sender's report is refused, and not counted: {refused}")
+            self._inbox.send(Push(self._name, Reading(notices=[notice])))
