@@ -328,6 +328,21 @@ class LiteLLM(Provider):
     def __init__(self, now):
         super().__init__(now)
         self.roles = {}  # By key name. A key with none belongs to no user, and may not list.
+        self.calls = None  # The spend logs. With None, the proxy is too old to have their route.
+
+    def log(self, key, usd, ago=0, took=1, **fields):
+        """Only the row. `spend` moves the key's total."""
+        times = {"startTime": iso(self.now() - ago - took), "endTime": iso(self.now() - ago)}
+        row = {"request_id": f"r{len(self.calls)}", "api_key": key.id if key else "litellm_proxy_master_key"}
+        row |= {"spend": usd, "total_tokens": 1000, "model": "gpt-5", "team_id": "", "status": "success"}
+        self.calls.append(row | times | {"metadata": {"user_api_key_alias": key and key.name}} | fields)
+
+    def _spend_logs(self, query):
+        start, end = (query[name].replace(" ", "T") + "Z" for name in ("start_date", "end_date"))
+        rows = [row for row in self.calls if start <= row["startTime"] <= end]
+        rows.sort(key=lambda row: row[query["sort_by"]], reverse=True)
+        size, page = int(query["page_size"]), int(query["page"])
+        return {"data": rows[(page - 1) * size : page * size], "total_pages": -(-len(rows) // size)}
 
     def route(self, request, query, body, caller):
         role = self.roles.get(caller.name) if caller else "proxy_admin"
@@ -336,6 +351,8 @@ class LiteLLM(Provider):
             return key and {"key": key.id, "info": self._shown(key)}
         if role is None:
             return faults.error(403)
+        if request.path == "/spend/logs/v2":
+            return None if self.calls is None else self._spend_logs(query)
         if request.path == "/user/info":
             return {"user_id": "u", "user_info": {"user_role": role}}
         if request.path == "/key/list":

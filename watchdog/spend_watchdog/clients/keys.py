@@ -70,6 +70,7 @@ class KeyAccount(ABC):
     peer: ClassVar[str]
     id_form: ClassVar[str] = "[0-9a-f]{64}"
     advice: ClassVar[str] = ""  # For when the credential is refused.
+    lag_note: ClassVar[str] = ""  # Why any key that has been stopped may work for a little longer.
     lists_all_that_spend: ClassVar[bool] = True  # So a key that has spent and is not listed has been deleted.
     headers: Mapping[str, str] = {}
 

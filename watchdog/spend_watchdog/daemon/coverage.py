@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import lru_cache
 
+from spend_watchdog.core.ports import HAS_HISTORY
 from spend_watchdog.core.rules import WHOLE_RUN, Rule, spelling
 from spend_watchdog.core.text import listed
 from spend_watchdog.core.units import HOUR, iso
@@ -51,7 +52,8 @@ def _uncovered(context: Context, rule: Rule) -> Iterator[str]:
         health = context.store.health.get(name)
         if health and health.last_read is None and health.error:
             yield f"does not count source {name}, which has never been read"
-        if context.config.sources[name].has_history or rule.within == WHOLE_RUN:
+        has_history = context.config.sources[name].has_history or context.store.ledger.memo(name).get(HAS_HISTORY)
+        if has_history or rule.within == WHOLE_RUN:
             continue
         if health and health.first_read and health.first_read - window_began > HOUR:
             yield (

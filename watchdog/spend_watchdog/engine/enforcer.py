@@ -3,8 +3,10 @@
 The first stop, a retry, recovery from a crash and the stop of a respawn are all the same sweep.
 """
 
+import sqlite3
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from threading import Event
@@ -139,6 +141,7 @@ class Enforcer:
             cancelled=lane.cancel,
             key_ids=context.key_ids(),
             pursued=frozenset(id for stop in own for id in stop.pursued),
+            shares=self._shares(last, target.narrows_by) if target.narrows_by and lane.first and not lane.each else {},
         )
 
         def work() -> tuple[Found, Outcome]:
@@ -153,6 +156,14 @@ class Enforcer:
         context.runtime.start(
             f"target {lane.target}", work, partial(self._swept, lane, incidents, sweep), target.deadline
         )
+
+    def _shares(self, incident: Incident, label: str) -> Counter[str]:
+        shares: Counter[str] = Counter()
+        if incident.cause == "limit" and incident.rule in self._context.config.rules:
+            with suppress(sqlite3.Error):  # The stop matters more than its order.
+                for labels, amount in self._context.totals.shares(incident).items():
+                    shares[dict(labels).get(label, "")] += amount
+        return shares
 
     def _pursue(self, own: list[Stop], resources: list[Resource]) -> None:
         ids = [resource.id for resource in resources]

@@ -144,6 +144,8 @@ class ApiKeyTarget(Target):
 
     def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
         outcome = Outcome()
+        # Hundreds of keys take many seconds, in which the dearest would go on spending.
+        resources = sorted(resources, key=lambda resource: -sweep.shares.get(resource.detail.id, 0))
         for first in range(0, len(resources), _BATCH):
             if sweep.cancelled.is_set():
                 break
@@ -157,6 +159,7 @@ class ApiKeyTarget(Target):
                 else:
                     outcome.stopped.append(resource.label)
                     outcome.notes += [f"{resource.label}: {result}"] if result else []
+        outcome.notes += [self._account.lag_note] if outcome.stopped and self._account.lag_note else []
         if self._deletes and outcome.stopped:
             outcome.hints.append("Deleted keys cannot be brought back. Create new ones.")
         return outcome

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from spend_watchdog.clients.keys import KeySource, KeyTotals, hashed
 from spend_watchdog.config.settings import Config, SourceSettings
@@ -19,7 +19,7 @@ _GONE_KEPT = 35 * DAY
 
 
 class TotalsSettings(SourceSettings, KeySource):
-    labels = ("key",)
+    labels: ClassVar[tuple[str, ...]] = ("key",)
     has_history = False
 
     api_key: SecretText
