@@ -117,6 +117,20 @@ def test_a_relay_that_says_that_a_priced_model_is_free_is_announced(start, provi
     assert "cost nothing" in gateway.status()["warnings"][-1]
 
 
+@pytest.mark.parametrize(
+    ("more", "usd"),
+    [
+        ({"is_byok": True}, 1.0),
+        ({"is_byok": True, "cost_details": {"upstream_inference_cost": 0.9}}, 0.9),
+        ({"cost_details": {"upstream_inference_cost": 0.9}}, 0.9),
+    ],
+)
+def test_a_routers_call_on_the_users_own_key_is_not_free(start, provider, more, usd):
+    gateway, provider.script = start(), says({"usage": {"prompt_tokens": 10**5, "cost": 0, **more}})
+    gateway.chat()
+    assert gateway.spent() == usd
+
+
 WITH_A_RESULT = {
     "/v1/chat/completions": lambda text: {"messages": [{"role": "tool", "content": text}]},
     "/v1/responses": lambda text: {"input": [{"type": "function_call_output", "output": text}]},

@@ -33,11 +33,11 @@ def stated_cost(usage: dict[str, Any], unknown: list[str]) -> int | None:
         if (value := usage.get(field)) is None:
             continue
         cost = _micros(value.get("total_cost") if isinstance(value, dict) else value, scale)
+        upstream = _micros(as_object(usage.get("cost_details")).get("upstream_inference_cost"), DOLLAR)
         if cost is None:
             unknown.append(f"usage.{field}")
-        elif usage.get("is_byok"):
+        elif usage.get("is_byok") or (upstream and not cost):
             # With the user's own provider key, the cost is only the router's fee, and the provider bills the rest.
-            upstream = _micros(as_object(usage.get("cost_details")).get("upstream_inference_cost"), DOLLAR)
             return cost + upstream if upstream else None
         else:
             return cost
