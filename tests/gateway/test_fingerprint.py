@@ -85,6 +85,34 @@ def test_one_question_about_many_documents_is_no_repeat():
     assert len(set(map(fingerprint, requests))) == 12
 
 
+def test_a_template_with_a_fixed_answer_and_question_repeats_only_with_the_same_document():
+    templates = [
+        lambda text: {"messages": [{"role": "user", "content": text}, *said("OK", "Summarise")]},
+        lambda text: {"messages": [{"role": "system", "content": text}, *said("OK", "Summarise")]},
+        lambda text: {"system": text, "messages": [{"role": "user", "content": "Read it."}, *said("OK", "Summarise")]},
+        lambda text: {"input": said("Ready", text, "OK", "Are you sure?", "Yes", "Summarise")},
+    ]
+    for template in templates:
+        assert len({fingerprint(template(f"Document {n % 3}")) for n in range(6)}) == 3
+
+
+@pytest.mark.parametrize(("documents", "turns"), [(range(6), 6), ([0] * 6, 1)])
+def test_so_does_one_whose_conversation_the_provider_keeps(documents, turns):
+    known, seen = Turns(), set()
+
+    def ask(name, **body):
+        turn = known.fingerprint(metering("/responses").describe("/responses", body))
+        known.remember({"id": name, "output": said("OK")}, turn)
+        return turn
+
+    for n, document in enumerate(documents):
+        ask(f"read {n}", input=f"Document {document}")
+        first = ask(f"asked {n}", input="Summarise", previous_response_id=f"read {n}")
+        assert ask("again", input="Summarise", previous_response_id=f"asked {n}") == first
+        seen.add(first)
+    assert len(seen) == turns
+
+
 STAMPED = [
     lambda n, output: f"Chunk ID: 8b16{n}f\nWall time: 0.000{n} seconds\nProcess exited with code 1\nOutput:\n{output}",
     lambda n, output: [

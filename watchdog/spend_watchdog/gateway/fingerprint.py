@@ -2,17 +2,20 @@
 
 An agent in a loop never sends the same request twice, because its context grows and every tool call gets
 a new id. Its newest turn is the same each time.
+
+Mere words, such as "OK", say little of what is being worked on. So a turn that follows them also depends on all
+that the model has been told. A loop adds nothing new to that, while each new document does.
 """
 
-import json
 import re
 from collections import OrderedDict
 from collections.abc import Callable
-from hashlib import blake2b
+from hashlib import sha256
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from spend_watchdog.clients.usage.fields import as_object
+from spend_watchdog.gateway import requests
 from spend_watchdog.gateway.dialects.base import Request
 
 _INCIDENTAL = frozenset(
@@ -31,10 +34,18 @@ _ENVELOPE_STAMP = re.compile(r'"(?:chunk_id|wall_time_seconds|duration_seconds)"
 _FOOTER_STAMP = re.compile(r"^Process Group PGID: \d+$", re.MULTILINE)  # Gemini CLI's.
 
 
+class _Move(NamedTuple):
+    """What the model did: its tool calls, since the words around them vary. If it made none, its words."""
+
+    digest: str
+    only_words: bool
+
+
 class Turns:
     def __init__(self) -> None:
         # Where the provider keeps the conversation, the model's last move was seen only in its reply.
-        self._moves: OrderedDict[str, str] = OrderedDict()
+        # Each comes with the fingerprint of the turn that it answered.
+        self._moves: OrderedDict[str, tuple[_Move, str]] = OrderedDict()
 
     def fingerprint(self, request: Request) -> str:
         """Empty if the request is no conversation."""
@@ -43,25 +54,36 @@ class Turns:
         # A request may end in a prefill, the first words of the answer. Many different prompts share one.
         earlier, prefill = _split_off(items if isinstance(items, list) else [items], _is_the_models)
         earlier, since = _split_off(earlier, lambda item: not _is_the_models(item))
-        _, last = _split_off(earlier, _is_the_models)
+        earlier, last = _split_off(earlier, _is_the_models)
         try:
-            if last:
-                before = _move(last)
-            elif stored := _name(request.continues):
-                before = self._moves.get(stored, stored)
-            else:
-                before = _digest(request.preamble)
-            said = [_digest(_bare(item)) for item in since] + [_move([item]) for item in prefill]
             # A loop that never quotes the model grows by saying the same again.
-            return _digest([request.model, before, list(dict.fromkeys(said))])
+            said = [request.model, _distinct(since), list(dict.fromkeys(_move([item]) for item in prefill))]
+            if not last and (stored := _name(request.continues)):
+                return self._continuing(stored, said)
+            if not last:
+                return _digest([said, request.preamble])
+            if not (move := _move(last)).only_words:
+                return _digest([said, move])
+            told = [item for item in earlier if not _is_the_models(item)]
+            return _digest([said, move, request.preamble, _distinct(told + since)])
         except RecursionError:
             return ""
 
-    def remember(self, reply: dict[str, Any]) -> None:
+    def _continuing(self, stored: str, said: list[object]) -> str:
+        """Of a conversation that the provider keeps. The turn before stands for all that the model has been told."""
+        if stored not in self._moves:
+            return _digest([said, stored])
+        move, before = self._moves[stored]
+        newest = _digest([said, move])
+        if not move.only_words:
+            return newest
+        return before if before.startswith(newest) else newest + _digest(before)
+
+    def remember(self, reply: dict[str, Any], turn: str) -> None:
         output = [reply] if reply.get("role") == "assistant" else reply.get("output")  # Anthropic's is one message.
         if isinstance(output, list):
             for name in filter(None, (_name(reply.get("id")), _name(reply.get("conversation")))):
-                self._moves[name] = _move(output)
+                self._moves[name] = _move(output), turn
                 self._moves.move_to_end(name)
             while len(self._moves) > _MOST_REMEMBERED:
                 self._moves.popitem(last=False)
@@ -78,8 +100,11 @@ def _is_the_models(item: object) -> bool:
     return as_object(item).get("role") == "assistant" or kind.endswith("_call") or kind in _THOUGHTS
 
 
-def _move(items: list[Any]) -> str:
-    """Its tool calls, since the words around them vary. If it made none, its words."""
+def _distinct(items: list[Any]) -> list[str]:
+    return list(dict.fromkeys(_digest(_bare(item)) for item in items))
+
+
+def _move(items: list[Any]) -> _Move:
     parts: list[Any] = []
     calls: list[Any] = []
     for item in map(as_object, items):
@@ -87,7 +112,7 @@ def _move(items: list[Any]) -> str:
         parts += content if isinstance(content, list) and _kind(item) not in _THOUGHTS else [content]
         calls += filter(None, (item.get("tool_calls"), item.get("function_call")))
     calls += (part for part in parts if _kind(part).endswith(("_call", "tool_use")))
-    return _digest(_bare(calls or [part for part in parts if _kind(part) not in _THOUGHTS]))
+    return _Move(_digest(_bare(calls or [part for part in parts if _kind(part) not in _THOUGHTS])), not calls)
 
 
 def _unstamped(text: str) -> str:
@@ -119,4 +144,4 @@ def _name(value: object) -> str:
 
 
 def _digest(value: object) -> str:
-    return blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()
+    return sha256(requests.encoded(value, order="deterministic")).hexdigest()[:16]

@@ -75,7 +75,7 @@ class Metering:
 
     def finish(self, tap: Tap, *, answered: bool) -> Settlement | None:
         settlement = tap.finish(answered=answered)
-        self._turns.remember(tap.reply)
+        self._turns.remember(tap.reply, tap.call.turn)
         for notice in tap.notices:
             self.bridge.warn(notice.key, notice.text)
         return settlement

@@ -33,7 +33,7 @@ class Tap:
     ) -> None:
         encoding = headers.get("Content-Encoding", "").lower()
         self._dialect = dialect
-        self._call = call
+        self.call = call
         self._stream = dialect.stream() if stream else None
         self._served = headers.get("x-ms-served-model")  # Azure's body may only repeat the deployment's name.
         self._inflate = zlib.decompressobj(zlib.MAX_WBITS | 32) if encoding in ENCODINGS else None
@@ -93,7 +93,7 @@ class Tap:
         reported = (not stream or stream.final) and bool(own.tokens or report.stated)
         if failed and not reported and not has_output:
             return None  # An error that comes after the status 200 is billed no more than one that comes in its place.
-        if not reported and self._call.max_output != 0:
+        if not reported and self.call.max_output != 0:
             output = max(seen, own.counts.get("output_tokens", 0))
             own = own._replace(counts={**own.counts, "output_tokens": output})
         ended = reported or failed or self.reply.get("status") not in (None, "queued", "in_progress")
@@ -102,7 +102,7 @@ class Tap:
             stated=report.stated if reported else None,
             reported=reported,
             answered=answered and not failed,
-            still_running=self._call.background and not ended,
+            still_running=self.call.background and not ended,
         )
         self.notices += report.notices
         self._note_estimate(settlement)

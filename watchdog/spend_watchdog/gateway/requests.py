@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -17,7 +17,7 @@ _PADDING_PER_ESCAPE = 3  # Many encoders spend six bytes on a character that has
 _ATTACHMENTS = [re.compile(start + rb"[\w+/=\\]{1000,}") for start in (b";base64,", b'"data": ?"')]
 _LEAST_PER_ATTACHMENT = 1600
 _ATTACHED_BYTES_PER_TOKEN = 500
-_FILE_REFERENCES = (b'"file_id"', b'"file_url"', b'"vector_store_ids"', b'"fileUri"')
+_FILE_REFERENCE = re.compile(rb'"(?:file_id|file_url|vector_store_ids|fileUri)"')
 _MOST_VALUES = 5_000_000  # Each takes up to a hundred bytes once it is parsed, however few it took in the body.
 
 
@@ -41,11 +41,11 @@ def parsed_request(body: bytes | bytearray) -> dict[str, Any]:
     return parsed(body)
 
 
-def encoded(fields: dict[str, Any]) -> bytes:
+def encoded(value: object, order: Literal["deterministic"] | None = None) -> bytes:
     try:
-        return msgspec.json.encode(fields)
+        return msgspec.json.encode(value, order=order)
     except UnicodeError:
-        return json.dumps(fields, separators=(",", ":")).encode()
+        return json.dumps(value, separators=(",", ":"), sort_keys=bool(order)).encode()
 
 
 def size(body: bytes | bytearray) -> int:
@@ -57,7 +57,7 @@ def size(body: bytes | bytearray) -> int:
 
 
 def refers_to_files(body: bytes | bytearray) -> bool:
-    return any(reference in body for reference in _FILE_REFERENCES)
+    return bool(_FILE_REFERENCE.search(body))
 
 
 def cache_writes(body: bytes | bytearray) -> tuple[str, ...]:
