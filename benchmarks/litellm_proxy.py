@@ -24,6 +24,7 @@ def litellm_proxy(venv, upstream, models=("gpt-4-turbo",), **sections):
         config, log = Path(home, "config.yaml"), Path(home, "log")
         config.write_text(json.dumps({"model_list": listed, **sections}))
         env = {"PATH": os.defpath, "HOME": home, "LITELLM_MASTER_KEY": KEY, "LITELLM_LOG": "ERROR"}
+        env["LITELLM_RUST"] = "1"  # For the routes that its Rust code will serve.
         env |= {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True"}
         env |= {"LITELLM_TELEMETRY": "False", "DO_NOT_TRACK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
         command = [Path(venv, "bin", "litellm").absolute(), "--config", config, "--host", "127.0.0.1"]
