@@ -54,6 +54,10 @@ def test_a_crash_forgets_nothing_and_the_limit_stops_the_agent(host, provider):
     assert (agent.wait(30), provider.billed) == (-signal.SIGKILL, 4.225)
     assert host.cli("resume", "cap").returncode == 0
     assert call(port) == 200
+    for garbage in (f"Authorization : {KEY}", f"Authorization: {KEY * 400}", f"Content-Length: 0\r\n\r\n{PROMPT}"):
+        with socket.create_connection(("127.0.0.1", port), timeout=30) as client:
+            client.sendall(f"POST /v1/files?key={KEY} HTTP/1.1\r\nHost: x\r\n{garbage}\r\n\r\n".encode())
+            assert b" 400 " in client.recv(100)
     kept = b"".join(
         path.read_bytes() for path in host.folder.rglob("*") if path.is_file() and path.stat().st_size < 2**22
     )

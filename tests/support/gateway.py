@@ -87,6 +87,7 @@ class Running:
         with closing(self._runtime), closing(Store.open(None, writable=True)) as store:
             self._engine = Engine(config, store, self._runtime)
             with closing(self._engine):
+                self._engine.inbox.take_now = lambda: self._runtime.while_idle(self._engine.admit)
                 self._engine.start()
                 while not self._ending:
                     self._runtime.turn(0.1)

@@ -87,8 +87,8 @@ class Pricer:
             return Cost(round(total), tuple(dict.fromkeys(guesses)), tuple(usage))
         return Cost(round(total))
 
-    def knows(self, model: str, at: float) -> bool:
-        return self._tariff(price_list(self._saved_list), Usage(model, {}), at).guess is None
+    def knows(self, model: str, at: float, provider: str | None = None) -> bool:
+        return self._tariff(price_list(self._saved_list), Usage(model, {}, provider), at).guess is None
 
     def _tariff(self, listing: PriceList, usage: Usage, at: float) -> _Tariff:
         model = (usage.model or "")[:_LONGEST_NAME]

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from spend_watchdog.core.ports import Poll, Reading
 
+PASS_EVERY = 0.05  # The engine makes a whole pass this often, while a gateway's calls keep coming.
+
 
 @dataclass(frozen=True)
 class ResumeRequest:
@@ -70,6 +72,8 @@ class Inbox:
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self.wake = wake
+        # Has the engine take the messages on the caller's own thread, if that is possible now. False if it did not.
+        self.take_now: Callable[[], bool] = lambda: False
         self._messages: deque[object] = deque()
         # The engine sets these two, for listeners to read.
         self.dry_run = False

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Event, Lock, Thread
 from typing import Any
@@ -38,6 +39,9 @@ class LiveRuntime:
         self._stuck: Counter[str] = Counter()
         self._waiting: list[Event] = []  # Workers whose posts have run, and who wait for the pass to end.
         self._scheduler: Any = None
+        self._idle = False  # The loop is waiting for something to arrive.
+        self._at_work = Lock()  # The loop holds it at all other times.
+        self._at_work.acquire()
 
     def now(self) -> float:
         return time.time()
@@ -73,18 +77,41 @@ class LiveRuntime:
         """Wait up to `timeout` for something to arrive, and run all that has. Make a pass between two turns."""
         while self._waiting:
             self._waiting.pop().set()
-        try:
-            self._calls.get(timeout=timeout)()
-        except Empty:
-            pass
-        else:
+        if first := self._wait(timeout):
+            first()
             for _ in range(self._calls.qsize()):
                 self._calls.get()()
         self._supervise()
 
+    def while_idle(self, work: Callable[[], bool]) -> bool:
+        """From another thread: do some of the loop's work in its place, if it is idle. Gives the work's result.
+
+        The loop does not go on until that is done, so the two never touch the engine at once.
+        """
+        if not (self._idle and self._calls.empty() and self._at_work.acquire(blocking=False)):
+            return False
+        try:
+            return work()
+        except Exception as error:
+            self._calls.put(partial(_raise, error))  # It ends the loop, as it would have there.
+            return False
+        finally:
+            self._at_work.release()
+
     def close(self) -> None:
         if self._scheduler:
             self._scheduler.shutdown(wait=False)
+
+    def _wait(self, timeout: float) -> Callable[[], None] | None:
+        self._idle = True
+        self._at_work.release()
+        try:
+            return self._calls.get(timeout=timeout)
+        except Empty:
+            return None
+        finally:
+            self._idle = False
+            self._at_work.acquire()
 
     def _scheduled(self, job: _Job, when: datetime) -> Any:
         if self._scheduler is None:  # Only now, since most commands never wait for anything.
@@ -141,6 +168,10 @@ class LiveRuntime:
             job.done(result)
         else:
             self._stuck[job.name] -= 1
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 class Lease:

@@ -12,12 +12,13 @@ from spend_watchdog.config.document import ConfigError
 from spend_watchdog.config.load import load, modified_at
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.errors import Failure
+from spend_watchdog.core.inbox import PASS_EVERY
 from spend_watchdog.core.text import counted
 from spend_watchdog.daemon.control import STATUS, Control
 from spend_watchdog.daemon.heartbeat import Heartbeat, announce_return
 from spend_watchdog.daemon.runtime import Lease, LiveRuntime
 from spend_watchdog.daemon.snapshot import snapshot
-from spend_watchdog.engine.engine import PASS_EVERY, Engine
+from spend_watchdog.engine.engine import Engine
 from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.engine.pricing import PriceUpdater
 from spend_watchdog.store import folder
@@ -115,14 +116,16 @@ class Service:
         log.info("watching %s with %s (%s)", ", ".join(config.sources), counted(len(config.rules), "rule"), mode)
 
     def _watch(self) -> None:
-        runtime, state = self._runtime, self._store.state
-        control = Control(self._config.state_dir, self._listeners.inbox)
-        published, tick = float("-inf"), 0.0
+        runtime, state, inbox = self._runtime, self._store.state, self._listeners.inbox
+        control = Control(self._config.state_dir, inbox)
+        inbox.take_now = partial(runtime.while_idle, self._admit)
+        published, passed, tick = float("-inf"), float("-inf"), 0.0
         while not self._ending:
             self._engine.shielded(partial(runtime.turn, tick))
-            if self._engine.shielded(self._engine.admit):
-                tick = PASS_EVERY
+            if inbox and runtime.monotonic() < passed + PASS_EVERY and self._admit():
+                tick = PASS_EVERY  # Those calls came while the loop was busy. They need no pass of their own either.
                 continue
+            passed = runtime.monotonic()
             if (
                 self._next
                 and not self._engine.is_counting
@@ -141,6 +144,9 @@ class Service:
                 tick = _PUBLISH_EVERY
             if self._engine.is_behind:
                 tick = 0
+
+    def _admit(self) -> bool:
+        return bool(self._engine.shielded(self._engine.admit))
 
     def _publish(self, control: Control) -> None:
         seen = snapshot(self._engine, running=True)

@@ -42,7 +42,7 @@ class _Budget(NamedTuple):
 class _Flight(NamedTuple):
     id: str
     ceiling: Estimate
-    budgets: list[_Budget]
+    claims: dict[_Budget, int]  # Its ceiling, in the measure of each budget.
 
 
 class Admission:
@@ -56,6 +56,7 @@ class Admission:
         self._reserved: Counter[_Budget] = Counter()
         self._answers: list[tuple[Ticket, str | None]] = []
         self._watches: dict[Watch, float] = {}  # Each with the time since which a trip is news to it.
+        self._learned: dict[tuple[str, str], ModelHistory] = {}  # By source and model, since the last pass.
         self._started = False
         self.shut: str | None = None  # While set, the reason for refusing every call.
 
@@ -65,8 +66,7 @@ class Admission:
         for ticket in previous._waiting:
             self.ask(ticket)
         for ticket, flight in previous._flights.items():
-            self._flights[ticket] = flight._replace(budgets=list(self._budgets(ticket.call)))
-            self._reserved.update(self._claims(self._flights[ticket]))
+            self._reserve(ticket, flight.id, flight.ceiling, self._budgets(ticket.call))
 
     def close(self, successor: Config | None) -> None:
         """Call once the gateways that `successor` does not keep are closed."""
@@ -75,6 +75,7 @@ class Admission:
         self._waiting = {ticket: each for ticket, each in self._waiting.items() if ticket.call.source in kept}
         self._flights = {ticket: each for ticket, each in self._flights.items() if ticket.call.source in kept}
         self._watches = {watch: since for watch, since in self._watches.items() if watch.call.source in kept}
+        self.keep_histories()
         if self._started:
             self.charge_cut_off()
 
@@ -99,9 +100,9 @@ class Admission:
 
     def settle(self, ticket: Ticket, settlement: Settlement | None) -> None:
         self._waiting.pop(ticket, None)
-        if (flight := self._flights.pop(ticket, None)) is None:
+        if ticket not in self._flights:
             return
-        self._reserved -= self._claims(flight)
+        flight = self._release(ticket)
         call, now = ticket.call, self._context.runtime.now()
         reading = Reading(memo={_IN_FLIGHT + flight.id: None})
         if settlement is None:
@@ -113,10 +114,16 @@ class Admission:
         reading.charges = [Charge(id, now, now, cost.usd, tokens, 1, call.labels, estimated, cost.usage)]
         reading.notices = list(notices)
         if history.calls:
-            reading.memo[_HISTORY + call.model] = history.as_memo()
+            self._learned[call.source, call.model] = history
         self._file(call.source, reading)
         if Estimate(cost.usd, tokens).exceeds(flight.ceiling):
             self._forecast_again(call, now)
+
+    def keep_histories(self) -> None:
+        """Once in a pass, since writing a model's history takes longer than writing a charge."""
+        for (source, model), history in self._learned.items():
+            self._file(source, Reading(memo={_HISTORY + model: history.as_memo()}))
+        self._learned.clear()
 
     def budget(self, call: Call) -> dict[str, Any]:
         """How each rule that would judge this call stands."""
@@ -188,26 +195,32 @@ class Admission:
             if refusals:
                 self._answer(ticket, refusals[0])
             return bool(refusals)
-        flight = _Flight(secrets.token_hex(8), forecast.ceiling, budgets)
-        kept = [now, reserve["spend"], reserve["tokens"], dict(call.labels)]
-        self._file(call.source, Reading(memo={_IN_FLIGHT + flight.id: kept}))
-        self._flights[ticket] = flight
-        self._reserved.update(self._claims(flight))
+        id, kept = secrets.token_hex(8), [now, reserve["spend"], reserve["tokens"], dict(call.labels)]
+        self._file(call.source, Reading(memo={_IN_FLIGHT + id: kept}))
+        self._reserve(ticket, id, forecast.ceiling, budgets)
         self._answer(ticket, refusals[0] if refusals else None)
         return True
 
     def _forecast_again(self, surprise: Call, now: float) -> None:
         """A call has passed its ceiling, so the others in flight to its model may well pass theirs."""
-        for ticket, flight in self._flights.items():
+        for ticket, flight in list(self._flights.items()):
             if (ticket.call.source, ticket.call.model) == (surprise.source, surprise.model):
                 ceiling = self._costs.forecast(ticket.call, self._history(ticket.call), now).ceiling
                 if ceiling.exceeds(flight.ceiling):
-                    self._flights[ticket] = raised = flight._replace(ceiling=ceiling)
-                    self._reserved.update(self._claims(raised))
-                    self._reserved -= self._claims(flight)
+                    self._reserve(ticket, flight.id, ceiling, self._release(ticket).claims)
 
-    def _claims(self, flight: _Flight) -> Counter[_Budget]:
-        return Counter({budget: flight.ceiling.amount(self._meter(budget).rule.measure) for budget in flight.budgets})
+    def _reserve(self, ticket: Ticket, id: str, ceiling: Estimate, budgets: Iterable[_Budget]) -> None:
+        claims = {budget: ceiling.amount(self._meter(budget).rule.measure) for budget in budgets}
+        self._flights[ticket] = _Flight(id, ceiling, claims)
+        for budget, amount in claims.items():
+            self._reserved[budget] = self._reserved.get(budget, 0) + amount
+
+    def _release(self, ticket: Ticket) -> _Flight:
+        flight = self._flights.pop(ticket)
+        for budget, amount in flight.claims.items():
+            if left := self._reserved.pop(budget, 0) - amount:
+                self._reserved[budget] = left
+        return flight
 
     def _answer(self, ticket: Ticket, refusal: str | None) -> None:
         del self._waiting[ticket]
@@ -224,6 +237,8 @@ class Admission:
 
     def _holding(self, budgets: list[_Budget]) -> str | None:
         """The headline of an incident that holds a stop. Until it is resumed, not even a small call passes."""
+        if not self._context.state.incidents:
+            return None
         return next((incident.headline for incident in self._incidents(budgets) if incident.holds_something), None)
 
     def _incidents(self, budgets: Iterable[_Budget]) -> Iterator[Incident]:
@@ -233,6 +248,8 @@ class Admission:
                 yield from self._context.incidents.over(budget.rule, budget.group)
 
     def _history(self, call: Call) -> ModelHistory:
+        if learned := self._learned.get((call.source, call.model)):
+            return learned
         memo = self._context.store.ledger.memo(call.source).get(_HISTORY + call.model)
         return ModelHistory.from_memo(memo) if memo else ModelHistory(call.model)
 
@@ -252,7 +269,11 @@ class Admission:
                 self._file(name, reading)
 
     def _file(self, source: str, reading: Reading) -> None:
-        self._pollers[source].take(reading, self._context.runtime.now())
+        now = self._context.runtime.now()
+        if not reading.charges:
+            self._context.store.ledger.record(source, reading, now)
+        elif notices := self._context.totals.record(source, reading, now) + reading.notices:
+            self._pollers[source].announce(notices)
 
 
 def _being_stopped(incident: Incident, now: float) -> bool:

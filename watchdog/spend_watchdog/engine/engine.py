@@ -22,8 +22,6 @@ from spend_watchdog.engine.polling import Poller
 from spend_watchdog.engine.pricing import reprice
 from spend_watchdog.store.store import Store
 
-PASS_EVERY = 0.05  # While calls keep coming.
-
 
 class Engine:
     def __init__(
@@ -42,7 +40,6 @@ class Engine:
         self._unconfirmed: list[Callable[[bool], None]] = []  # Listeners that wait to hear that a reading is stored.
         self._counting: Iterator[None] | None = None
         self._once_counted: Callable[[], None] = lambda: None
-        self._passed = float("-inf")
 
     @property
     def is_counting(self) -> bool:
@@ -82,13 +79,13 @@ class Engine:
             self.context.outbox.step()
             self._count_batch()
             return
-        self._passed = self.context.runtime.monotonic()
         self._housekeeping.follow_clock()
         self._receive()
         for poller in self.pollers.values():
             poller.age()
         self.judge.step()
         self.admission.decide()
+        self.admission.keep_histories()
         self.enforcer.sweep()
         self.judge.withdraw_warnings()
         self._announcer.step()
@@ -100,17 +97,17 @@ class Engine:
         self._housekeeping.tidy()
 
     def admit(self) -> bool:
-        """Answer a gateway's calls between two passes, the next of which is then due within `PASS_EVERY`.
+        """Answer a gateway's calls between two passes. The gateway then asks for the next within `PASS_EVERY`.
 
-        False if that is not enough: no call has come, a pass is due already, or a call has tripped a rule.
+        False if it takes a pass now, as when a call has tripped a rule.
         """
-        if not self.inbox or self.context.runtime.monotonic() > self._passed + PASS_EVERY:
+        if self._counting:
             return False
         self._receive()
         self.admission.decide()
-        if self.context.store.is_touched:
+        if self.context.store.is_touched or self._unconfirmed:
             return False
-        self._save()
+        self._housekeeping.save_charges()
         self.admission.answer()
         return True
 

@@ -53,6 +53,11 @@ class Housekeeping:
             details = "The watch goes on from memory, but a restart would lose what is not saved."
             self._warn(f"cannot write in {store.dir}: {trouble}", details)
 
+    def save_charges(self) -> None:
+        """Between two passes, when nothing else has changed. Waiting for the disk is left to a pass."""
+        self._sync_due = min(self._sync_due, self._context.runtime.monotonic() + _SYNC_WITHIN)
+        self._context.store.save()
+
     def tidy(self) -> None:
         now = self._context.runtime.monotonic()
         if now >= self._tidy_due and not self._context.store.trouble:

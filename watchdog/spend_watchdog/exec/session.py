@@ -44,6 +44,7 @@ def run(config: Config, flags: Flags, argv: Sequence[str]) -> int:
     runtime, store, child, terminal = LiveRuntime(), Store.open(None, writable=True), Child(), Terminal()
     listeners, target = Listeners(runtime), config.targets[TARGET].build(config)
     engine = Engine(config, store, runtime, listeners, leeway=_TIME_TO_FINISH)
+    engine.inbox.take_now = lambda: runtime.while_idle(engine.admit)
     sources = {name: listeners.build(name, settings, config) for name, settings in config.sources.items()}
     gateways = {name: source for name, source in sources.items() if isinstance(source, Gateway)}
     with closing(runtime), closing(engine), _certificate_folder(config) as folder:

@@ -1,12 +1,17 @@
-"""Carries questions from a gateway's event loop to the engine's inbox, and the answers back."""
+"""Carries questions from a gateway's event loop to the engine's inbox, and the answers back.
+
+Waking another thread and being woken by it would take longer than the decision itself. So if the engine's loop is
+idle, the gateway's thread runs the engine's admission in its place.
+"""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from threading import get_ident
 from typing import Any, TypeVar, TypeVarTuple
 
-from spend_watchdog.core.inbox import Inbox, Push
+from spend_watchdog.core.inbox import PASS_EVERY, Inbox, Push
 from spend_watchdog.core.ports import Notice, Reading
 from spend_watchdog.gateway import errors
 from spend_watchdog.gateway.calls import BudgetQuery, Call, Settled, Settlement, Ticket, Unwatch, Watch
@@ -14,7 +19,7 @@ from spend_watchdog.gateway.calls import BudgetQuery, Call, Settled, Settlement,
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-# News that needs no answer waits this long for a question to travel with, which saves the engine a pass.
+# News that needs no answer waits this long for `flush`, so that the agent can have its reply first.
 _LINGER = 0.005
 
 
@@ -23,7 +28,9 @@ class Bridge:
         self.source = source
         self.subscription = False  # A call has come with a login in place of a key, so a plan pays for it.
         self._inbox = inbox
-        self._timer: asyncio.Handle | None = None
+        self._lingering: asyncio.Handle | None = None
+        self._flushing = False
+        self._pass_due = False
 
     @property
     def dry_run(self) -> bool:
@@ -71,26 +78,45 @@ class Bridge:
     def warn(self, key: str, text: str) -> None:
         self._tell(Push(self.source, Reading(notices=[Notice(key, text)])))
 
+    def flush(self) -> None:
+        """Have the engine take what was sent. All that comes in one turn of the event loop shares one commit."""
+        if not self._flushing:
+            self._flushing = True
+            asyncio.get_running_loop().call_soon(self._deliver)
+
     def _ask(self, message: object) -> None:
         self._inbox.send(message, wake=False)
-        self._wake()
+        self.flush()
 
     def _tell(self, message: object) -> None:
         self._inbox.send(message, wake=False)
-        self._timer = self._timer or asyncio.get_running_loop().call_later(_LINGER, self._wake)
+        self._lingering = self._lingering or asyncio.get_running_loop().call_later(_LINGER, self.flush)
 
-    def _wake(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+    def _deliver(self) -> None:
+        if self._lingering:
+            self._lingering.cancel()
+        self._lingering, self._flushing = None, False
+        if not self._inbox:
+            return
+        if not self._inbox.take_now():
+            self._inbox.wake()
+        elif not self._pass_due:
+            self._pass_due = True
+            asyncio.get_running_loop().call_later(PASS_EVERY, self._ask_for_pass)
+
+    def _ask_for_pass(self) -> None:
+        self._pass_due = False
         self._inbox.wake()
 
 
 def on_this_loop(callback: Callable[[*Ts], None]) -> Callable[[*Ts], None]:
-    """The callback, for the engine to call from its own thread."""
-    loop = asyncio.get_running_loop()
+    """The callback, for the engine to call from whichever thread runs it."""
+    loop, thread = asyncio.get_running_loop(), get_ident()
 
     def call(*arguments: *Ts) -> None:
+        if get_ident() == thread:
+            callback(*arguments)
+            return
         with suppress(RuntimeError):  # The server has closed meanwhile.
             loop.call_soon_threadsafe(callback, *arguments)
 

@@ -1,6 +1,6 @@
 """What a call will cost, going by its length and its model's recent calls, and what it did cost."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Estimate(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    likely: Estimate
+    likely: Callable[[], Estimate]  # Priced only if it is needed.
     ceiling: Estimate  # With no help from the cache, and the longest reply that the call allows.
     choices: int
 
@@ -34,7 +34,10 @@ class Forecast(NamedTuple):
         That is its ceiling, unless a generous `max_tokens` would then waste over a twentieth of the limit.
         A call that asks for several answers is given that twentieth for each, as separate calls would be.
         """
-        return min(self.ceiling.amount(measure), self.likely.amount(measure) + self.choices * limit // 20)
+        ceiling, margin = self.ceiling.amount(measure), self.choices * limit // 20
+        if ceiling <= margin or measure in ("calls", "repeats"):
+            return ceiling
+        return min(ceiling, self.likely().amount(measure) + margin)
 
 
 class Bill(NamedTuple):
@@ -57,8 +60,9 @@ class Costs:
             usd = self._price(call, history.priced_as, counts, now).usd + expected.surcharge
             return Estimate(usd, expected.input + expected.output)
 
-        likely = estimate(history.likely(call), ("input_tokens",))
-        return Forecast(likely, estimate(history.most(call), ("input_tokens", *call.cache_writes)), call.choices)
+        likely = history.likely(call)
+        ceiling = estimate(history.most(call, likely), ("input_tokens", *call.cache_writes))
+        return Forecast(lambda: estimate(likely, ("input_tokens",)), ceiling, call.choices)
 
     def bill(self, call: Call, settlement: Settlement, history: ModelHistory, now: float) -> Bill:
         """The cost of a call that has ended."""
@@ -83,7 +87,7 @@ class Costs:
         if settlement.reported or (settlement.answered and seen.counts):
             priced_as = call.model if self._has_price(call, call.model, now) else model
             past = self._past_call(call, priced_as, seen.counts, cost.usd if settlement.reported else 0, now)
-            history = ModelHistory(priced_as, [*history.calls, past])
+            history = history.after(past, priced_as)
         return Bill(cost, sum(part.tokens for part in usage), notices, history)
 
     def _past_call(self, call: Call, model: str, counts: Mapping[str, int], usd: int, now: float) -> PastCall:
@@ -116,7 +120,7 @@ class Costs:
         return price.usd > 0 and not price.guesses and not model.endswith(":free")
 
     def _has_price(self, call: Call, model: str, now: float) -> bool:
-        return not self._price(call, model, {"input_tokens": 1000}, now).guesses
+        return self._pricer.knows(model, now, call.provider)
 
     def _price(self, call: Call, model: str, counts: Mapping[str, int], now: float) -> Cost:
         if not any(counts.values()):

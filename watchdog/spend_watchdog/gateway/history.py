@@ -40,54 +40,59 @@ class ModelHistory(NamedTuple):
         return cls(memo["priced_as"], [PastCall(*call) for call in memo["calls"]])
 
     def as_memo(self) -> dict[str, Any]:
-        return {"priced_as": self.priced_as, "calls": [list(call) for call in self.calls[-_KEPT:]]}
+        return {"priced_as": self.priced_as, "calls": [list(call) for call in self.calls]}
+
+    def after(self, call: PastCall, priced_as: str) -> "ModelHistory":
+        return ModelHistory(priced_as, [*self.calls[1 - _KEPT :], call])
 
     def likely(self, call: Call) -> Expected:
         """A call can be refused on this figure, so only its peers count: not what another key has the model do."""
-        peers = [past for past in self.calls if past.group in (call.peer_group, None)][-_CONSULTED:]
-        input = _input(call.size, peers)
+        groups = call.peer_group, None
+        peers = [past for past in self.calls if past.group in groups][-_CONSULTED:]
+        alike = _alike(call.size, peers)
+        input = _input(call.size, peers, alike)
         output = most = _most_output(call, peers)
         if not call.background:  # That is meant for long answers, and hanging up does not end it.
             output = min(most, call.choices * median_high([past.output for past in peers] or [0]))
-        alike = _alike(call.size, peers)
-        cached_share = median_low([past.cached / max(past.input, 1) for past in alike] or [0])
+        cached_share = median_low([past.cached / (past.input or 1) for past in alike] or [0])
         surcharge = median_low([past.surcharge for past in alike] or [0])
         return Expected(input, output, round(input * cached_share), surcharge)
 
-    def most(self, call: Call) -> Expected:
+    def most(self, call: Call, likely: Expected) -> Expected:
         """Other calls wait on this figure, so every recent call to the model counts."""
-        recent, likely = self.calls[-_CONSULTED:], self.likely(call)
+        recent = self.calls[-_CONSULTED:]
         return Expected(
-            input=max(likely.input, _input(call.size, recent, _UNSEEN_MARGIN)),
+            input=max(likely.input, _input(call.size, recent, _alike(call.size, recent), _UNSEEN_MARGIN)),
             output=max(likely.output, _most_output(call, recent)),
             cached=0,
-            surcharge=max([likely.surcharge, *(past.surcharge for past in recent)]),
+            surcharge=max([likely.surcharge, *[past.surcharge for past in recent]]),
         )
 
 
 def _alike(size: int, calls: Sequence[PastCall]) -> list[PastCall]:
-    return [past for past in calls if size / 2 <= past.size <= size * 2]
+    least, most = size / 2, size * 2
+    return [past for past in calls if least <= past.size <= most]
 
 
-def _input(size: int, calls: Sequence[PastCall], margin: float = 1) -> int:
-    """The input tokens of a request of this size. `margin` applies if no call of such a size has been seen."""
+def _input(size: int, calls: Sequence[PastCall], alike: Sequence[PastCall], margin: float = 1) -> int:
+    """The input tokens of a request of this size. `margin` applies if none of the calls is `alike` in size."""
     if not size:
         return 0
-    if alike := _alike(size, calls):
-        return max(_resized(past, size) for past in alike)
+    if alike:
+        return round(max([_resized(past, size) for past in alike]))
     # What the provider adds by itself, such as a stored conversation, is in no request.
     hidden = max([0, *(past.input - past.size * _DENSEST for past in calls)])
     return hidden + round(size * margin)
 
 
-def _resized(past: PastCall, size: int) -> int:
+def _resized(past: PastCall, size: int) -> float:
     """The input tokens of an earlier call, had it been of another size."""
     density = past.input / past.size
-    per_size = min(max(density, 1), 2) if size > past.size else min(density, _DENSEST)
-    return round(past.input + (size - past.size) * per_size)
+    least, most = (1, 2) if size > past.size else (0, _DENSEST)
+    return past.input + (size - past.size) * (least if density < least else most if density > most else density)
 
 
 def _most_output(call: Call, calls: Sequence[PastCall]) -> int:
     if call.max_output is not None:
         return call.choices * call.max_output
-    return call.choices * max([_USUAL_MAX_OUTPUT, *(2 * past.output for past in calls)])
+    return call.choices * max([_USUAL_MAX_OUTPUT, *[2 * past.output for past in calls]])

@@ -92,6 +92,8 @@ class Proxy:
 
     async def _meter(self, request: web.BaseRequest, outgoing: _Outgoing) -> web.StreamResponse:
         call = outgoing.call
+        if handler := asyncio.current_task():  # It ends when the agent has been sent its reply.
+            handler.add_done_callback(lambda _: self._bridge.flush())
         exchange = self._exchange(request, outgoing, await self._bridge.admit(call))
         if outgoing.stream and not call.background:
             return await exchange  # A hang-up cancels this, which ends the generation too.

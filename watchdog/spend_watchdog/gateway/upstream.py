@@ -111,7 +111,12 @@ class Upstream:
             headers["Content-Length"] = str(len(body.data))
         try:
             return await self._session.request(
-                request.method, self._url(request), headers=headers, data=body.payload() or None, allow_redirects=False
+                request.method,
+                self._url(request),
+                headers=headers,
+                data=body.payload() or None,
+                allow_redirects=False,
+                middlewares=(),
             )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError) as error:
             raise NeverSent(errors.UNREACHABLE, f"cannot reach {self._name}: {_why(error)}") from None
@@ -157,7 +162,7 @@ class Upstream:
 
 
 def without(headers: CIMultiDictProxy[str], names: frozenset[str]) -> CIMultiDict[str]:
-    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in names)
+    return CIMultiDict([header for header in headers.items() if header[0].lower() not in names])
 
 
 def _without_handshake(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:

@@ -38,7 +38,7 @@ MIGRATIONS = [
 def open_for_writing(path: Path) -> sqlite3.Connection:
     if path.exists():
         _open_as_it_is(path).close()  # Refuses a newer file before anything can change it.
-    db = sqlite3.connect(path, isolation_level=None, timeout=1)
+    db = _connect(path, timeout=1)
     try:
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = NORMAL")
@@ -78,7 +78,7 @@ def copy_to_memory(path: Path) -> sqlite3.Connection:
 
 
 def open_in_memory() -> sqlite3.Connection:
-    db = sqlite3.connect(":memory:", isolation_level=None)
+    db = _connect(":memory:")
     _migrate(db)
     return db
 
@@ -135,10 +135,15 @@ def _view(path: Path, options: str, locking: str = "NORMAL") -> sqlite3.Connecti
 
 
 def in_memory(db: sqlite3.Connection) -> sqlite3.Connection:
-    copy = sqlite3.connect(":memory:", isolation_level=None)
+    copy = _connect(":memory:")
     db.backup(copy)
     _migrate(copy)
     return copy
+
+
+def _connect(path: Path | str, timeout: float = 5) -> sqlite3.Connection:
+    """A gateway's thread uses it too, though never while the loop does."""
+    return sqlite3.connect(path, timeout, isolation_level=None, check_same_thread=False)
 
 
 def _version(db: sqlite3.Connection) -> int:
