@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import psutil
 
-from spend_watchdog.alerts import slack
+from spend_watchdog.alerts.slack import channel as slack
 from spend_watchdog.clients import http
 from spend_watchdog.config.load import load
 from spend_watchdog.core.inbox import Command, ResumeRequest

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from spend_watchdog.alerts import slack, sms
+from spend_watchdog.alerts import sms
+from spend_watchdog.alerts.slack import channel as slack
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.demo.loopback import Response
 from spend_watchdog.demo.standins import SlackStandIn, TwilioStandIn

@@ -7,15 +7,15 @@ import signal
 import subprocess
 import sys
 import termios
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 import pytest
 
-from spend_watchdog.demo.loopback import Response
 from spend_watchdog.exec.outside import handoff_in
 from tests.support import fast_loop
 from tests.support.host import PROGRAM, eventually
+from tests.support.slack import Slack, buttons
 
 FAST_LOOP = [sys.executable, "-S", fast_loop.__file__]
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs a subreaper")
@@ -222,19 +222,19 @@ def test_typing_job_control_and_ctrl_c_work_at_a_terminal(run):
     os.close(terminal.master)
 
 
-def test_a_config_lends_its_alerts_and_prices_and_nothing_else(run, host, provider, serve):
-    posts = []
-    hook = serve(lambda request: posts.append(request.body.decode()) or Response(b"ok"))
-    host.configure(f"""
-        mode: dry-run
-        sources: {{api: {{type: openai, admin_key: "${{NOT_SET}}"}}}}
-        alerts: {{team: {{type: slack, webhook_url: "{hook}"}}}}
-        prices: {{in-house: {{input: 100, output: 0}}}}
-    """)
-    assert run(f"--spend 50 -c {host.config}", [*FAST_LOOP, "--model", "in-house"]) == 3
-    (post,) = posts
-    assert "spend tripped: $48.00 of $50.00 in this run" in post
-    assert "resume" not in post
+def test_a_config_lends_its_alerts_and_prices_and_nothing_else(run, host, provider):
+    with closing(Slack()) as slack:
+        host.configure(f"""
+            mode: dry-run
+            sources: {{api: {{type: openai, admin_key: "${{NOT_SET}}"}}}}
+            alerts: {{team: {slack.settings()}}}
+            prices: {{in-house: {{input: 100, output: 0}}}}
+        """)
+        assert run(f"--spend 50 -c {host.config}", [*FAST_LOOP, "--model", "in-house"]) == 3
+    (post,) = slack.messages
+    assert "spend tripped: $48.00 of $50.00 in this run" in post["text"]
+    assert "resume" not in post["text"]
+    assert (buttons(post), slack.sockets) == ({}, [])  # A socket would take presses that are meant for the daemon.
     assert (provider.calls, host.state_dir.exists()) == (6, False)
 
 

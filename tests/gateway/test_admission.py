@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from spend_watchdog.core.inbox import StopRequest
 from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.gateway.calls import Call, Settlement, Ticket
@@ -238,6 +239,14 @@ def test_a_rule_in_dry_run_refuses_nothing_beside_one_that_does(world, gateway):
     gateway("trial: {sources: gw, spend: $2, per: day, mode: dry-run}\ncap: {sources: gw, spend: $5, per: day}")
     assert loop(world) == 5
     assert Sent(world).why.startswith("cap ")
+
+
+def test_a_stop_by_hand_refuses_every_call_until_it_is_resumed(world, gateway):
+    gateway("cap: {sources: gw, spend: $50, per: day, each: model}")
+    world.command(StopRequest(("cap",), by="ada"))
+    assert Sent(world).why == "cap tripped: stopped by ada"
+    world.resume("cap")
+    assert Sent(world).state == "flying"
 
 
 def test_a_call_in_flight_at_a_crash_is_charged_its_reservation_once(world, gateway):

@@ -38,6 +38,7 @@ def command(path: Path | None) -> None:
     findings, gaps = drill.rehearse(config)
     findings += _other_user(config)
     snapshot = status.status(config)  # Only now, since the daemon may have been started a moment before.
+    findings += drill.listening(config, snapshot)
     if snapshot.running:
         findings += [Finding("fault", f"source {name}: {s.error}") for name, s in snapshot.sources.items() if s.error]
         findings += [Finding("fault", fault) for fault in snapshot.faults]

@@ -65,7 +65,7 @@ def request(
         # A client's own timeouts start afresh at each byte, so a dripping peer could hold it for ever.
         async with (
             asyncio.timeout(deadline),
-            httpx2.AsyncClient(verify=_tls(), timeout=None) as client,
+            httpx2.AsyncClient(verify=tls(), timeout=None) as client,
             client.stream(method, url, headers=headers, params=params, json=body) as response,
         ):
             content = bytearray()
@@ -125,5 +125,5 @@ def _complaint(content: bytes) -> str:
 
 
 @cache
-def _tls() -> ssl.SSLContext:
+def tls() -> ssl.SSLContext:
     return httpx2.create_ssl_context()

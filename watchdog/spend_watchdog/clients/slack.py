@@ -1,6 +1,7 @@
 """Slack, through its SDK. Call these with `children.call`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,8 +13,15 @@ _PASSING = ("ratelimited", "internal_error", "fatal_error", "service_unavailable
 # With formatting off and three characters escaped, nothing in the text is a mention, a link or a style.
 _PLAIN: dict[str, Any] = {"mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
 
+Blocks = list[dict[str, Any]]
 
-def post_to_webhook(url: str, text: str) -> None:
+
+def answer_privately(response_url: str, text: str) -> None:
+    """To whoever pressed a button or typed a command, leaving the message as it is."""
+    post_to_webhook(response_url, text, response_type="ephemeral", replace_original=False)
+
+
+def post_to_webhook(url: str, text: str, **more: object) -> None:
     from slack_sdk.webhook import WebhookClient
 
     path = urlsplit(url).path
@@ -22,7 +30,7 @@ def post_to_webhook(url: str, text: str) -> None:
     # No retry handlers: the outbox retries, and the SDK's own would send duplicates.
     client = WebhookClient(url, timeout=_TIMEOUT, retry_handlers=[])
     try:
-        reply = client.send_dict({"text": text, **_PLAIN})
+        reply = client.send_dict({"text": text, **_PLAIN, **more})
     except OSError as error:
         raise Failure(f"connection to Slack failed: {error}") from None
     said = str(reply.body).strip()
@@ -32,13 +40,34 @@ def post_to_webhook(url: str, text: str) -> None:
         raise _failure(reply.status_code, said, reply.headers, permanent=400 <= reply.status_code < 500)
 
 
-def post_as_bot(base_url: str, token: str, channel: str, text: str) -> None:
+def post_as_bot(base_url: str, token: str, channel: str, text: str, blocks: Blocks | None = None) -> None:
+    with _client(base_url, token) as client:
+        client.chat_postMessage(channel=channel, text=text, blocks=blocks, **_PLAIN)
+
+
+def update(base_url: str, token: str, channel_id: str, ts: str, text: str, blocks: Blocks) -> None:
+    with _client(base_url, token) as client:
+        # Unlike a post, an edit looks for names and links in its text unless it is told not to.
+        client.chat_update(channel=channel_id, ts=ts, text=text, blocks=blocks, parse="none")
+
+
+def socket_url(base_url: str, app_token: str) -> str:
+    """Good for one connection, and a secret. Asking for it opens nothing."""
+    with _client(base_url, None) as client:
+        url = client.apps_connections_open(app_token=app_token).get("url")
+    if not isinstance(url, str):
+        raise Failure("Slack answered without a socket's address")
+    return url
+
+
+@contextmanager
+def _client(base_url: str, token: str | None) -> Iterator[Any]:
     from slack_sdk import WebClient
     from slack_sdk.errors import SlackApiError
 
     client = WebClient(token, base_url=base_url.rstrip("/") + "/", timeout=_TIMEOUT, retry_handlers=[])
     try:
-        client.chat_postMessage(channel=channel, text=text, **_PLAIN)
+        yield client
     except OSError as error:
         raise Failure(f"connection to Slack failed: {error}") from None
     except SlackApiError as error:

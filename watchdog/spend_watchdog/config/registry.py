@@ -34,7 +34,7 @@ KINDS = {
         "command": "command:CommandSettings",
     },
     "alerts": {
-        "slack": "slack:SlackSettings",
+        "slack": "slack.channel:SlackSettings",
         "sms": "sms:SmsSettings",
         "call": "call:CallSettings",
         "apprise": "apprise:AppriseSettings",

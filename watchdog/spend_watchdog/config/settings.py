@@ -167,6 +167,10 @@ class AlertSettings(Part):
         """Each gets a delivery of its own, so that retrying one does not repeat the others."""
         return ("",)
 
+    def has_buttons(self) -> bool:
+        """Whether it shows an alert's buttons, and sends a `ButtonRequest` for each press."""
+        return False
+
     def repeat_after(self) -> float | None:
         """How soon a critical alert is sent again if nobody acknowledges it."""
         return None

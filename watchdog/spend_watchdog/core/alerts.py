@@ -4,10 +4,25 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from spend_watchdog.core.units import Measure
+
 Level = Literal["info", "warning", "critical"]
 LEVELS: tuple[Level, ...] = ("info", "warning", "critical")
 
 Subject = tuple[str, str]  # A rule and one of its groups.
+
+
+@dataclass(frozen=True)
+class Button:
+    """A channel sends back only the token. What that stands for is kept in the state, so it cannot be forged."""
+
+    token: str
+    label: str
+    action: Literal["ack", "resume", "stop", "allow"]
+    allowance: tuple[Measure, int] | None = None
+
+
+TEST_BUTTON = Button("drill", "Test the buttons", "ack")  # Pressing it changes nothing.
 
 
 @dataclass(frozen=True)
@@ -24,6 +39,7 @@ class Alert:
     dry_run: bool = False
     is_outcome: bool = False  # It completes a critical alert that said "still stopping", so it goes where that went.
     warns_of: tuple[Subject, ...] = ()  # For `warn_at`: whom each headline is about.
+    buttons: tuple[Button, ...] = ()
 
     @property
     def reach(self) -> Level:

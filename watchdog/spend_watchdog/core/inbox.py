@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spend_watchdog.core.ports import Poll, Reading
+from spend_watchdog.core.alerts import Alert
+from spend_watchdog.core.ports import Finding, Poll, Reading
 
 PASS_EVERY = 0.05  # The engine makes a whole pass this often, while a gateway's calls keep coming.
 
@@ -39,13 +40,20 @@ class AllowRequest:
     by: str = ""
 
 
-Request = AckRequest | ResumeRequest | StopRequest | AllowRequest
+@dataclass(frozen=True)
+class ButtonRequest:
+    token: str
+    by: str
+
+
+Request = AckRequest | ResumeRequest | StopRequest | AllowRequest | ButtonRequest
 
 
 @dataclass(frozen=True)
 class Reply:
     lines: list[str]
     status: int  # For the command line to exit with. 2 is a refusal, which has changed nothing.
+    alert: Alert | None = None  # After a button: its alert, with the buttons that are left.
 
 
 class Command(NamedTuple):
@@ -78,6 +86,8 @@ class Inbox:
         # The engine sets these two, for listeners to read.
         self.dry_run = False
         self.stopping = False  # A stop has just begun, and should have the processor to itself.
+        # The daemon sets this. It gives the status for a chat in which commands start with the word given.
+        self.status: Callable[[str], list[str]] = lambda program: ["The watchdog is starting."]
 
     def __bool__(self) -> bool:
         return bool(self._messages)
@@ -95,7 +105,7 @@ class Inbox:
 class Listener(ABC):
     """A source or a channel that waits for news on a port or a socket of its own.
 
-    Only the daemon and `exec` open one, so `check` and `status` work beside them. One whose settings have not changed
+    Only the daemon opens one, and `exec` its sources, so other commands work beside them. One with unchanged settings
     stays open through a reload, so it must be built from those settings alone, or see `Part.adopt`.
     """
 
@@ -106,3 +116,7 @@ class Listener(ABC):
     @abstractmethod
     def close(self) -> None:
         """Give up the port and the thread, at once."""
+
+    def health(self) -> Finding | None:
+        """For a channel, which is never polled: whether commands can reach it now. None if that is not known."""
+        return None

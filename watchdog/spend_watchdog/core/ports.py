@@ -184,6 +184,10 @@ class Channel(ABC):
         """False while on its way. Raise `Undelivered` once it is known to be lost."""
         return True
 
+    def probe(self) -> list[Finding]:
+        """What else `drill` can prove, without getting in the daemon's way."""
+        return []
+
 
 class Undelivered(Failure):
     """The channel accepted an alert and then lost it."""

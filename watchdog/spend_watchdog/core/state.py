@@ -101,6 +101,14 @@ class Delivery:
 
 
 @dataclass
+class Offer:
+    """An alert that has buttons, as it stands now: one that has been pressed is gone from it."""
+
+    alert: Alert
+    pressed: list[str] = field(default_factory=list)  # A line for each press so far.
+
+
+@dataclass
 class RuleMemory:
     """What one rule remembers, by group. `Resumes` writes the first and the last three, and `Judge` the others."""
 
@@ -151,6 +159,7 @@ class State:
     incidents: list[Incident] = field(default_factory=list)  # Incidents
     holds: dict[str, Hold] = field(default_factory=dict)  # Undo
     outbox: list[Delivery] = field(default_factory=list)  # Outbox
+    offers: list[Offer] = field(default_factory=list)  # Offers
     channel_errors: dict[str, str] = field(default_factory=dict)  # Outbox
     marks: dict[str, RuleMemory] = field(default_factory=dict)  # By rule. See its fields.
     notices: dict[str, tuple[float, str]] = field(default_factory=dict)  # Notices: when last seen, and the text.

@@ -18,6 +18,7 @@ from spend_watchdog.daemon.control import STATUS, Control
 from spend_watchdog.daemon.heartbeat import Heartbeat, announce_return
 from spend_watchdog.daemon.runtime import Lease, LiveRuntime
 from spend_watchdog.daemon.snapshot import snapshot
+from spend_watchdog.daemon.summary import summary
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.engine.pricing import PriceUpdater
@@ -155,6 +156,7 @@ class Service:
         if self._metrics:
             self._metrics.show(seen)
             seen.faults += filter(None, [self._metrics.error])
+        self._listeners.inbox.status = partial(summary, seen, self._config.host, self._runtime.monotonic())
         self._pulse()
         control.publish(seen)
 

@@ -45,12 +45,14 @@ class IncidentView:
     details: list[str]
     commands: list[str]
     acknowledged: bool = False
+    words: list[list[str]] = field(default_factory=list)  # Of the commands, less what a shell needs around them.
 
 
 @dataclass(frozen=True)
 class ChannelView:
     error: str | None
     waiting: int
+    listening: bool = False  # Commands can arrive through it.
 
 
 @dataclass
@@ -106,6 +108,9 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
     faults += [f"cannot write in {store.dir}: {store.trouble}"] if store.trouble else []
     faults += filter(None, [store.set_aside, store.state_lost])
     faults += [f"source {name}: {fault}" for name, poller in engine.pollers.items() for fault in poller.health.faults]
+    listening = context.outbox.listening()
+    faults += [f"alert {name}: {text}" for name, (kind, text) in listening.items() if kind == "fault"]
+    notices += [f"alert {name}: {text}" for name, (kind, text) in listening.items() if kind == "warning"]
     return Snapshot(
         running=running,
         dry_run=config.dry_run,
@@ -121,6 +126,7 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
                     delivery.channel == name and delivery.ring == 1 and not delivery.receipt
                     for delivery in state.outbox
                 ),
+                name in listening and listening[name].kind != "fault",
             )
             for name in config.alerts
         },
@@ -137,11 +143,11 @@ def _incident_views(context: Context, changes: int) -> list[IncidentView]:
     failed_first = sorted(context.incidents, key=lambda i: all(stop.state != "failed" for stop in i.stops.values()))
     worst = {incident.id for incident in failed_first[:MOST_SHOWN]}
     for incident in context.incidents:
-        details, commands = [], []
+        details, words = [], []
         for name, stop in incident.stops.items() if incident.id in worst else ():
             details += [messages.stop_line(name, stop), *(f"{name}: {note}" for note in stop.notes)]
         if incident.id in worst and context.state.needs_resume(incident):
-            commands = context.resume_commands([incident])
+            words = context.resume_words([incident])
             details += messages.allowance_units(context.config, [incident], now)
         view = IncidentView(
             id=incident.id,
@@ -151,7 +157,8 @@ def _incident_views(context: Context, changes: int) -> list[IncidentView]:
             headline=names.in_text(incident.headline) if incident.id in worst else "",
             targets={name: stop.state for name, stop in incident.stops.items()},
             details=[names.in_text(line) for line in details],
-            commands=commands,
+            commands=[messages.command(context.config, *each) for each in words],
+            words=words,
             acknowledged=incident.acknowledged,
         )
         views.append(view)

@@ -11,7 +11,7 @@ from threading import Event
 from typing import NamedTuple
 
 from spend_watchdog.config.settings import Config
-from spend_watchdog.core.alerts import Alert
+from spend_watchdog.core.alerts import TEST_BUTTON, Alert
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Channel, Finding, Target, Undelivered
 from spend_watchdog.core.text import listed
@@ -48,6 +48,8 @@ def rehearse(config: Config) -> Rehearsal:
         for number, recipient in enumerate(settings.recipients(), 1):
             title = f"alert {name}" + (f" to {recipient or number}" if len(settings.recipients()) > 1 else "")
             trials[title] = partial(_deliver, channel, alert, recipient), deadline
+        if settings.has_buttons():
+            trials[f"the buttons of alert {name}"] = channel.probe, channel.deadline
     trials["a kill"] = _kill_dummies, Target.deadline
     results: dict[str, list[Finding] | Failure] = {}
     with closing(LiveRuntime()) as runtime:
@@ -73,6 +75,18 @@ def rehearse(config: Config) -> Rehearsal:
     return Rehearsal(findings, [gap for gap, holds in gaps.items() if rules and holds])
 
 
+def listening(config: Config, snapshot: Snapshot) -> list[Finding]:
+    """The daemon's word for it. A socket of the drill's own would be given some of the daemon's presses."""
+    findings = []
+    for name in (name for name, settings in config.alerts.items() if settings.has_buttons()):
+        if name in snapshot.alerts and snapshot.alerts[name].listening:
+            last_step = f'To prove that you may use them, press "{TEST_BUTTON.label}"'
+            findings.append(Finding("proven", f"the buttons of alert {name}: the daemon is connected. {last_step}"))
+        else:
+            findings.append(Finding("warning", f"the buttons of alert {name}: no daemon is connected for them"))
+    return findings
+
+
 def why_unarmed(config: Config, snapshot: Snapshot) -> list[str]:
     """What stands between a runaway and its stop, apart from what the trials find."""
     reasons = {
@@ -93,7 +107,7 @@ def _test_alert(config: Config) -> Alert:
     """Critical, so that it takes the path that a real trip takes, past every filter."""
     details = ("No limit was crossed, and nothing was stopped.",)
     headline = "DRILL: this is only a test"
-    return Alert("critical", config.host, (headline,), details, details, dry_run=config.dry_run)
+    return Alert("critical", config.host, (headline,), details, details, dry_run=config.dry_run, buttons=(TEST_BUTTON,))
 
 
 def _deliver(channel: Channel, alert: Alert, recipient: str) -> list[Finding]:

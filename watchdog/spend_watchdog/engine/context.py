@@ -11,6 +11,7 @@ from spend_watchdog.engine import messages
 from spend_watchdog.engine.incidents import Incidents
 from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.engine.notices import Notices
+from spend_watchdog.engine.offers import Offers
 from spend_watchdog.engine.outbox import Outbox
 from spend_watchdog.engine.resumes import Resumes
 from spend_watchdog.engine.rule_totals import RuleTotals
@@ -28,7 +29,8 @@ class Context:
         self.notices = Notices(store, runtime)
         self.resumes = Resumes(store, runtime)
         self.totals = RuleTotals(config, store)
-        self.outbox = Outbox(config, store, runtime, listeners)
+        self.offers = Offers(config, store, runtime, self.incidents)
+        self.outbox = Outbox(config, store, runtime, listeners, self.offers)
 
     @property
     def state(self) -> State:
@@ -45,12 +47,13 @@ class Context:
 
     def resume_commands(self, incidents: Sequence[Incident], program: str | None = None) -> list[str]:
         """As few commands as lift these stops. For `program`, see `messages.command`."""
+        return [messages.command(self.config, *words, program=program) for words in self.resume_words(incidents)]
 
+    def resume_words(self, incidents: Sequence[Incident]) -> list[list[str]]:
         def typed(incident: Incident) -> str:
             return self._names.typed(incident.group, self.incidents.groups(incident.rule))
 
-        batches = messages.resume_words(self.config, incidents, self.runtime.now(), typed)
-        return [messages.command(self.config, *words, program=program) for words in batches]
+        return list(messages.resume_words(self.config, incidents, self.runtime.now(), typed))
 
     def on_subscription(self, sources: Iterable[str]) -> bool:
         """Whether some of these sources' dollars are not what their owner pays."""

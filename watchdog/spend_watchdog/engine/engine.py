@@ -89,6 +89,7 @@ class Engine:
         self.enforcer.sweep()
         self.judge.withdraw_warnings()
         self._announcer.step()
+        self._housekeeping.watch_listeners()
         self._save()
         self.admission.answer()
         self.enforcer.release()
@@ -177,7 +178,8 @@ class Engine:
             self.admission.take_over(previous.admission)
             self._commands.take_over(previous._commands)
         self.shielded(self.admission.charge_cut_off)
-        self.context.listeners.open()
+        # `exec` has no state folder. If it listened in Slack too, it would take commands that are meant for the daemon.
+        self.context.listeners.open(channels=self.context.store.dir is not None)
         for poller in self.pollers.values():
             poller.start()
 
@@ -192,6 +194,7 @@ class Engine:
                     if stored:
                         self._unconfirmed.append(stored)
                 case Command():
+                    self.judge.withdraw_warnings()  # What came just before may have outdated a button.
                     self._commands.carry_out(message)
                 case _:
                     self.admission.receive(message)

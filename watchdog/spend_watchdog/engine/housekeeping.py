@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 _SAVE_HEALTH_EVERY = 30  # It changes at every poll, which alone is no reason to write.
 _SYNC_WITHIN = 1  # Charges are written at once, which outlives this process. Outliving the host waits this long.
 _CLOCK_STEP = MINUTE
+_DEAF_FOR = 5 * MINUTE  # A channel may fail to take commands for this long before that is announced.
 
 
 class Housekeeping:
@@ -26,6 +27,7 @@ class Housekeeping:
         self._tidy_due = runtime.monotonic() + MINUTE
         self._told_trouble = False
         self._pruned_to: int | None = None
+        self._warn_at: dict[str, float] = {}  # By channel, while it cannot take commands.
 
     def follow_clock(self) -> None:
         runtime = self._context.runtime
@@ -33,6 +35,14 @@ class Housekeeping:
         if self._offset < before - _CLOCK_STEP:  # Meters have forgotten windows that are now current again.
             self._count_again()
         self._context.totals.advance(runtime.now())
+
+    def watch_listeners(self) -> None:
+        now, findings = self._context.runtime.monotonic(), self._context.outbox.listening()
+        faults = {name: text for name, (kind, text) in findings.items() if kind == "fault"}
+        self._warn_at = {name: self._warn_at.get(name, now + _DEAF_FOR) for name in faults}
+        for name in [name for name, due in self._warn_at.items() if now >= due]:
+            self._warn_at[name] = float("inf")
+            self._warn(f"alert {name}: {faults[name]}", "It keeps trying. Stops and the command line work as ever.")
 
     def save(self, *, durable: bool) -> None:
         store, now = self._context.store, self._context.runtime.monotonic()
@@ -117,6 +127,7 @@ class Housekeeping:
         if store.dir and store.writable:
             folder.lay_reserves(store.dir)
         context.notices.forget_old()
+        context.offers.tidy()
         context.resumes.forget_before(quarters)
         self._judge.forget_trips_before(quarters)
         return False

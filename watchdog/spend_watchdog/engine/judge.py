@@ -78,6 +78,7 @@ class Judge:
         if self._tripped:
             tripped, self._tripped = self._tripped, set()
             self._context.outbox.withdraw_warnings(tripped)
+            self._context.offers.withdraw(tripped)
 
     def flush(self) -> None:
         """Tell now of the incidents that have closed. A warning that still waits is found again at the next start."""
@@ -87,7 +88,9 @@ class Judge:
     def warn_afresh(self, meter: Meter, group: str) -> None:
         """Its limit has been raised, so the levels that it is now below will be news again."""
         warned, now = self._context.state.memory_of(meter.rule.name).warned, self._context.runtime.now()
-        for each in [other for other in warned if group in (other, EVERYTHING)]:
+        groups = [other for other in warned if group in (other, EVERYTHING)]
+        self._context.offers.withdraw({(meter.rule.name, each) for each in groups})
+        for each in groups:
             for verdict in meter.verdicts_of(each, now)[:1]:
                 warned[each] = verdict.period, meter.rule.warning_reached(verdict.value, verdict.limit)
         self._context.store.touch()
@@ -268,6 +271,7 @@ class Judge:
         period, told = warned.get(group, (None, 0))
         if group in warned and (verdict is None or verdict.period != period or _has_ebbed(rule, verdict)):
             del warned[group]
+            self._context.offers.withdraw({(rule.name, group)})
             told = 0
             self._context.store.touch()
         if verdict is None or (percent := rule.warning_reached(verdict.value, verdict.limit)) <= told:

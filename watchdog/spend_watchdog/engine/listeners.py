@@ -4,6 +4,7 @@ from typing import Protocol, TypeVar, cast
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.inbox import Inbox, Listener
+from spend_watchdog.core.ports import Channel
 from spend_watchdog.core.runtime import Runtime
 
 T = TypeVar("T", covariant=True)
@@ -31,9 +32,9 @@ class Listeners:
             self._built.append((name, settings, part))
         return part
 
-    def open(self) -> None:
+    def open(self, *, channels: bool) -> None:
         for name, _, listener in self._built:
-            if listener not in self._open:
+            if listener not in self._open and (channels or not isinstance(listener, Channel)):
                 self._open.add(listener)
                 listener.open(name, self.inbox)
 

@@ -9,11 +9,13 @@ from functools import partial
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.alerts import LEVELS, Alert, Level, Subject
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import Undelivered
+from spend_watchdog.core.inbox import Listener
+from spend_watchdog.core.ports import Finding, Undelivered
 from spend_watchdog.core.runtime import Runtime
 from spend_watchdog.core.state import Delivery
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, duration, iso
 from spend_watchdog.engine.listeners import Listeners
+from spend_watchdog.engine.offers import Offers
 from spend_watchdog.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -33,11 +35,12 @@ Route = tuple[str, str]  # A channel and one of its recipients.
 
 
 class Outbox:
-    def __init__(self, config: Config, store: Store, runtime: Runtime, listeners: Listeners) -> None:
+    def __init__(self, config: Config, store: Store, runtime: Runtime, listeners: Listeners, offers: Offers) -> None:
         self._config = config
         self._state = store.state
         self._touch = store.touch
         self._runtime = runtime
+        self._offers = offers
         self.host = config.host
         self.channels = {name: listeners.build(name, settings, config) for name, settings in config.alerts.items()}
         self._busy: set[Route] = set()
@@ -60,6 +63,8 @@ class Outbox:
         settings, state = self._config.alerts[channel], self._state
         if not alert.reaches(settings.min_level):
             return
+        if settings.has_buttons():
+            alert = self._offers.with_buttons(alert)
         for recipient in settings.recipients():
             state.last_letter += 1
             delivery = Delivery(state.last_letter, channel, recipient, alert, self._runtime.now())
@@ -69,6 +74,11 @@ class Outbox:
         for delivery in sorted(waiting, key=lambda delivery: LEVELS.index(delivery.alert.reach))[:-_MOST_WAITING]:
             state.outbox.remove(delivery)
         self._touch()
+
+    def listening(self) -> dict[str, Finding]:
+        """By channel, for those that take commands: whether any could arrive now."""
+        found = {name: channel.health() for name, channel in self.channels.items() if isinstance(channel, Listener)}
+        return {name: finding for name, finding in found.items() if finding}
 
     def withdraw_warnings(self, tripped: Container[Subject]) -> None:
         """A trip overtakes the warnings that wait, and one that came after it would read as good news."""
@@ -152,7 +162,10 @@ class Outbox:
             for name in [delivery.channel] if delivery.channel in self.channels else self.channels:
                 others = (other for other in self._state.outbox if other.channel == name)
                 wanted = self._config.alerts[name].recipients()
-                if not any(other.alert == delivery.alert and other.recipient in wanted for other in others):
+                if not any(
+                    replace(other.alert, buttons=delivery.alert.buttons) == delivery.alert and other.recipient in wanted
+                    for other in others
+                ):
                     self.queue(delivery.alert, name)
 
     def _sent(self, delivery: Delivery, result: str | Failure | None) -> None:

@@ -87,7 +87,12 @@ def _follow_rules(config: Config, state: State, before: Mapping[str, ConfigIdent
     for incident in state.incidents:
         if incident.rule in moves:  # It keeps a name, by which it can be resumed.
             incident.rule = moves[incident.rule] or f"{incident.rule}-old"
-    for name in _changed(before, state.known["rules"], "measure"):
+    remeasured = _changed(before, state.known["rules"], "measure")
+    edited = {*moves, *remeasured, *_changed(before, state.known["rules"], "counts")}
+    # A warning's buttons name their rule and group, which must still mean what they did.
+    kept = config.rules.keys() - edited
+    state.offers = [offer for offer in state.offers if all(rule in kept for rule, _ in offer.alert.warns_of)]
+    for name in remeasured:
         memory = state.memory_of(name)  # An allowance of tokens must not be read as one of micro-dollars.
         memory.resumes = {group: replace(resume, allow=None) for group, resume in memory.resumes.items()}
         memory.allowed = {}

@@ -8,8 +8,9 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 
 from yarl import URL
 
+from spend_watchdog.clients.proxies import proxy_for
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.gateway.upstream import proxy_for, verifying_context
+from spend_watchdog.gateway.upstream import verifying_context
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 

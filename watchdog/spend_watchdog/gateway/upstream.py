@@ -5,7 +5,6 @@ import ssl
 from contextlib import suppress
 from functools import cache
 from typing import Literal, cast
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import httpx2
@@ -13,6 +12,7 @@ from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from spend_watchdog.clients.proxies import proxy_for
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
 from spend_watchdog.gateway import errors
@@ -31,18 +31,6 @@ _NOT_FORWARDED = HOP_BY_HOP | {"host", "expect", "content-length", "content-enco
 _TIMEOUT = aiohttp.ClientTimeout(connect=30, sock_read=30 * MINUTE)  # A model may think for long, in silence.
 # Where the agent itself would have found the user's own authorities, besides SSL_CERT_FILE and SSL_CERT_DIR.
 _AUTHORITIES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "CODEX_CA_CERTIFICATE")
-
-
-def proxy_for(url: URL) -> URL | None:
-    """The user's own HTTP proxy for this URL, going by the environment."""
-    if url.host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(f"{url.host}:{url.port}"):
-        return None
-    proxies = getproxies()
-    if not (named := proxies.get(url.scheme) or proxies.get("all")):
-        return None
-    proxy = URL(named if "://" in named else f"http://{named}")
-    # An ALL_PROXY is often for SOCKS, which aiohttp does not speak.
-    return proxy if url.scheme in proxies or proxy.scheme in ("http", "https") else None
 
 
 def verifying_context() -> ssl.SSLContext:

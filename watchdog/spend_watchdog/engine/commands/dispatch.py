@@ -3,9 +3,17 @@
 from collections.abc import Callable
 
 from spend_watchdog.core.errors import Refusal
-from spend_watchdog.core.inbox import AckRequest, AllowRequest, Command, Reply, ResumeRequest, StopRequest
+from spend_watchdog.core.inbox import (
+    AckRequest,
+    AllowRequest,
+    ButtonRequest,
+    Command,
+    Reply,
+    ResumeRequest,
+    StopRequest,
+)
 from spend_watchdog.engine.announcer import Announcer
-from spend_watchdog.engine.commands import ack, allow, resume, stop
+from spend_watchdog.engine.commands import ack, allow, button, resume, stop
 from spend_watchdog.engine.commands.common import Caller, Later
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.enforcer import Enforcer
@@ -55,3 +63,5 @@ class Commands:
                 return stop.run(context, self._judge, request, Caller.of(request.by, command))
             case AllowRequest():
                 return allow.run(context, self._judge, request, Caller.of(request.by, command))
+            case ButtonRequest(token, by):
+                return button.run(context, self._judge, self._enforcer, token, Caller.of(by, command))
