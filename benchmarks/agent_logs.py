@@ -6,6 +6,7 @@ PATH is the `ccusage` command of an npm install. It runs offline, with a scratch
 """
 
 import argparse
+import compileall
 import json
 import os
 import random
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import psutil
 
+import spend_watchdog
 from tests.support.agent_logs import Rollout, append, prompt, reply
 from tests.support.host import PROGRAM, Host
 
@@ -138,9 +140,17 @@ def first_read(ccusage):
             truth = write(home, random.Random(1), time.time(), 330 if kind == "claude-code" else 350)
             size = round(sum(path.stat().st_size for path in home.rglob("*.jsonl")) / 1e6)
             readers = {"ours": ours} | ({"ccusage": lambda *place: theirs(ccusage, *place)} if ccusage else {})
-            for name, read in readers.items():
-                tokens, cost = min((read(kind, home) for _ in range(3)), key=lambda run: run[1]["seconds"])
+            runs = [{name: read(kind, home) for name, read in readers.items()} for _ in range(5)]
+            best = {name: min((run[name] for run in runs), key=lambda run: run[1]["seconds"]) for name in readers}
+            for name, (tokens, cost) in best.items():
                 rows[f"{kind}, {size} MB, {name}"] = cost | {"exact": tokens == truth}
+            if ccusage:
+                ratios = {key: round(best["ours"][1][key] / best["ccusage"][1][key], 1) for key in ("seconds", "cpu")}
+                rows[f"{kind}, ours as a multiple of ccusage"] = ratios
+            write(small := Path(scratch, "small/home"), random.Random(1), time.time(), 1, padding=0)
+            rows[f"{kind}, one small log, ours"] = min(
+                (ours(kind, small)[1] for _ in range(3)), key=lambda c: c["seconds"]
+            )
     return rows
 
 
@@ -203,6 +213,7 @@ def main():
     parser.add_argument("--only", type=lambda text: text.split(","), default=list(parts))
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
+    compileall.compile_dir(Path(spend_watchdog.__file__).parent, quiet=1)  # As an install does.
     results = {name: parts[name](options.ccusage) for name in options.only}
     if options.json:
         print(json.dumps(results))

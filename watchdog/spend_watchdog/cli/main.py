@@ -1,5 +1,6 @@
 """The `spend-watchdog` command. Each subcommand is imported only when it is used."""
 
+import gc
 import logging
 import sys
 from importlib import import_module
@@ -40,6 +41,8 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        # A start and a first read make many objects that stay. At the default of 700, each is examined again and again.
+        gc.set_threshold(20_000)
         try:
             return super().invoke(ctx)
         except ConfigError as error:

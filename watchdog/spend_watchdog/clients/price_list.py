@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +38,7 @@ class PriceList:
         self.providers = providers
         self.units = UnitRegistry(units)
         self._older = older
+        self.totals = lru_cache(maxsize=256)(self._totals)
 
     @classmethod
     def bundled(cls) -> "PriceList":
@@ -95,7 +96,7 @@ class PriceList:
         prices.setdefault("cache_read_tokens", prices.get("input_tokens", Decimal(0)))
         return sum((prices.get(unit, Decimal(0)) * count for unit, count in _STEP.items()), Decimal(0))
 
-    def totals(self, unit: str) -> frozenset[str]:
+    def _totals(self, unit: str) -> frozenset[str]:
         """The units that this one is a part of, as `cache_read_tokens` is of `input_tokens`."""
         return self.units.ancestor_usage_keys(unit) if unit in self.units.units else frozenset()
 

@@ -18,6 +18,7 @@ from spend_watchdog.core.usage import Usage, Variant
 UNKNOWN_MODEL = ModelPrice.model_construct(input=Decimal(30), output=Decimal(180))
 MODEL_NOTICE = "price "  # With a model's name after it, the key of the warning that its price is a guess.
 
+_ZERO = Decimal(0)
 _INPUT, _OUTPUT = "input_tokens", "output_tokens"
 _READ, _WRITE, _WRITE_1H = "cache_read_tokens", "cache_write_tokens", "cache_write_1h_tokens"
 # The cache ratios of a model that has no family.
@@ -73,7 +74,7 @@ class Pricer:
         if stated is not None and not self._own:
             return Cost(stated)
         listing = price_list(self._saved_list)
-        total, own = Decimal(0), False
+        total, own = _ZERO, False
         guesses: list[Notice] = []
         for part in usage:
             tariff = self._tariff(listing, part, at)
@@ -130,12 +131,16 @@ class Pricer:
 
 def _add_up(listing: PriceList, tariff: _Tariff, usage: Usage, guesses: list[Notice]) -> Decimal:
     """One model's share of the cost. What had to be assumed is added to `guesses`."""
-    counts = dict(usage.counts)
+    counts, size = usage.counts, usage.size
     for unit, count in usage.counts.items():
-        for whole in listing.totals(unit):  # A report that leaves a part out of its total must not make it free.
-            counts[whole] = max(count, counts.get(whole, 0))
-    rates = next((rates for start, rates in tariff.tiers if usage.size > start), tariff.tiers[-1][1])
-    total = rates.get("requests", Decimal(0)) * counts.get("requests", 1)
+        if count:
+            for whole in listing.totals(unit):  # A report that leaves a part out of its total must not make it free.
+                if counts.get(whole, 0) < count:
+                    counts = {**counts, whole: count}
+    for start, rates in tariff.tiers:  # noqa: B007
+        if size > start:
+            break
+    total = rates["requests"] * counts.get("requests", 1) if "requests" in rates else _ZERO
     for unit, count in counts.items():
         if not count or unit == "requests":
             continue
@@ -149,7 +154,7 @@ def _add_up(listing: PriceList, tariff: _Tariff, usage: Usage, guesses: list[Not
             guesses.append(_unit_guess(usage.model, unit, rate))
     if tariff.guess and (counts.get(_INPUT) or counts.get(_OUTPUT)):
         guesses.append(tariff.guess)
-    return max(Decimal(0), total)
+    return total if total > 0 else _ZERO
 
 
 def _guessed_rate(unit: str, rates: Prices) -> Decimal:

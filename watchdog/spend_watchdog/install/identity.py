@@ -7,8 +7,6 @@ from pathlib import Path
 
 from spend_watchdog.config.locations import SYSTEM_CONFIG
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.host.systemctl import Manager
-from spend_watchdog.install.files import PROGRAM, UNIT
 
 # Repeated lines add up in a unit's file but not on systemd-run's command line, so systemd is asked for the sum.
 _SUMMED = "User,AmbientCapabilities,CapabilityBoundingSet"
@@ -22,6 +20,10 @@ def become_service(config: Path, *words: str) -> None:
     """
     if os.geteuid() != 0 or os.path.abspath(config) != str(SYSTEM_CONFIG):
         return
+    # Only now, since they bring in the targets, which a config may not use.
+    from spend_watchdog.host.systemctl import Manager
+    from spend_watchdog.install.files import PROGRAM, UNIT
+
     manager = Manager(user=False)
     try:
         copied = _service_settings(manager.run("cat", UNIT))

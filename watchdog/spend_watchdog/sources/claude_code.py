@@ -15,6 +15,8 @@ from pathlib import Path
 from types import GenericAlias
 from typing import BinaryIO
 
+from msgspec.structs import replace
+
 from spend_watchdog.clients.usage import anthropic
 from spend_watchdog.clients.usage.fields import as_object, counts_in
 from spend_watchdog.core.usage import Usage
@@ -64,19 +66,26 @@ class _Transcript:
         # By the session that a fork copied them from, or None, and then by id.
         self.calls: defaultdict[str | None, dict[str, Call]] = defaultdict(dict)
         self.totals: list[_Total] = []
+        self.read_to = 0  # The offset up to which its log has been added.
         self._latest = 0.0
+
+    @property
+    def ends_in_total(self) -> bool:
+        """If so, the time of its next line matters, whatever the line is."""
+        return bool(self.totals) and self.totals[-1].until == math.inf
 
     def add(self, record: Record, calls: list[Call]) -> None:
         """Adding a line again changes nothing."""
         if record.get("type") == "cost-state":
             if (total := _total_in(record)) not in self.totals:
                 self.totals.append(total)
-        elif self.totals and self.totals[-1].until == math.inf and "timestamp" in record:
+        elif self.totals and self.ends_in_total and "timestamp" in record:
             went_on = time_of(record)
             for total in self.totals if went_on > self._latest else ():
                 total.until = min(total.until, math.nextafter(went_on, 0))
         for call in calls:
-            self._latest = max(self._latest, call.time)
+            if call.time > self._latest:
+                self._latest = call.time
             call.add_to(self.calls[text_at(record, "requestSessionId")])
 
 
@@ -129,7 +138,13 @@ class ClaudeCode(LogFormat):
             self._transcripts[inode] = self._current
         if len(self._transcripts) > _TRANSCRIPTS_KEPT:
             del self._transcripts[next(iter(self._transcripts))]
-        return super().read_on(file, bookmark, state)
+        yield from super().read_on(file, bookmark, state)
+        if self._current:
+            self._current.read_to = bookmark.offset
+
+    def can_skip(self, line: bytes) -> bool:
+        is_users = line.startswith(b'"message":{"role":"user"', line.find(b'"message":{', 0, 1000))
+        return is_users and not (self._current and self._current.ends_in_total)
 
     def calls(self, record: Record, state: State) -> list[Call]:
         if "params" in record and isinstance(betas := as_object(record["params"]).get("betas"), list):
@@ -181,11 +196,16 @@ class ClaudeCode(LogFormat):
         main = self._current or _read_transcript(path, self._relayed)
         own: dict[str, Call] = {}
         copied: dict[str, Call] = {}
-        for transcript in chain([main], (_read_transcript(log, self._relayed) for log in sorted(others))):
+        for transcript in chain([main], map(self._transcript_of, sorted(others))):
             for maker, calls in transcript.calls.items():
                 for call in calls.values():
                     call.add_to(own if maker in (None, session) else copied)
         return [total for total in main.totals if total.session == session], list(own.values()), list(copied.values())
+
+    def _transcript_of(self, path: str) -> _Transcript:
+        info = os.stat(path)
+        known = self._transcripts.get(info.st_ino)
+        return known if known and known.read_to == info.st_size else _read_transcript(path, self._relayed)
 
     def _inherited(self, total: _Total, path: str) -> Counts:
         """At least what a fork began with: the largest earlier total of the same count in the logs beside it."""
@@ -229,20 +249,25 @@ def _calls_in(record: Record, state: State, relayed: RelayedReplies) -> list[Cal
     # The first folder of the session, since the agent moves about as it works.
     project = state["project"] = state.get("project") or text_at(record, "cwd")
     # A sub-agent's lines have its root's id. Those that a fork copied stay with the session that made the call.
-    session = text_at(record, "requestSessionId") or text_at(record, "sessionId")
+    session = text_at(record, "requestSessionId" if record.get("requestSessionId") else "sessionId")
     is_root = session == record.get("sessionId") and not record.get("isSidechain")
     opened = state.setdefault("opened", time) if is_root else None
-    logged = logged_cost(record.get("costUSD"))
-    # An advisor is a call of its own, but a stated cost covers it. Any other part belongs to the reply.
-    parts, advice = [], []
-    for name, part in zip(report.names, report.parts, strict=True):
+    logged = logged_cost(record["costUSD"]) if "costUSD" in record else 0
+    own = Call(id, time, project, report.parts, report.stated, logged, report.notices, 0, session, opened)
+    return [own] if len(report.parts) == 1 else _without_advisors(own, report.names)
+
+
+def _without_advisors(reply: Call, names: tuple[str, ...]) -> list[Call]:
+    """An advisor is a call of its own, but a stated cost covers it. Any other part belongs to the reply."""
+    parts, advice, covered = [], [], None if reply.stated is None else 0
+    for name, part in zip(names, reply.usage, strict=True):
         if name.startswith("advisor"):
-            covered = None if report.stated is None else 0
-            advice.append(Call(f"{id} {name}", time, project, (part,), covered, session=session))
+            advice.append(
+                Call(f"{reply.id} {name}", reply.time, reply.project, (part,), covered, session=reply.session)
+            )
         else:
             parts.append(part)
-    own = Call(id, time, project, tuple(parts), report.stated, logged, report.notices, session=session, opened=opened)
-    return [own, *advice]
+    return [replace(reply, usage=tuple(parts), tokens=sum(part.tokens for part in parts)), *advice]
 
 
 def _read_transcript(path: str, relayed: RelayedReplies) -> _Transcript:

@@ -11,6 +11,7 @@ If the parent's log is gone, the replay is taken to be the opening burst: a mode
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Set
 from contextlib import suppress
 from functools import lru_cache
@@ -40,7 +41,7 @@ _UNNAMED = "unnamed"
 _BURST_GAP = 1  # Seconds between the steps of a burst, at most.
 _LONGEST_BURST = 30
 _DEEPEST_SUB_AGENT = 16
-_USUAL_NAME = re.compile(r"-[0-9a-f-]{36}\.jsonl$")  # Codex ends a log's name with the id of its session.
+_USUAL_NAME = re.compile(r"-([0-9a-f-]{36})\.jsonl$")  # Codex ends a log's name with the id of its session.
 _STEP_FIELDS = ("type", "info", "usage", "response_id", "model", "service_tier")
 _CONTEXT_FIELDS = ("id", "session_id", "forked_from_id", "source", "cwd", "thread_settings")
 _COUNTS = ("input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens")
@@ -70,6 +71,8 @@ class Codex(LogFormat):
     def __init__(self, logs: Mapping[str, Stamp]) -> None:
         super().__init__(logs)
         self._steps_of = lru_cache(maxsize=8)(self._read_steps)
+        self._unindexed: set[str] = set()  # Logs that have appeared or changed since a parent was last looked for.
+        self._by_session: defaultdict[str | None, set[str]] = defaultdict(set)
 
     @staticmethod
     def homes(user_home: Path) -> list[Path]:
@@ -78,6 +81,10 @@ class Codex(LogFormat):
     def note_changes(self, paths: Set[str]) -> None:
         if paths:
             self._steps_of.cache_clear()
+            self._unindexed |= paths
+
+    def can_skip(self, line: bytes) -> bool:
+        return b'"type":"response_item"' in line[:80]
 
     def calls(self, record: Record, state: State) -> list[Call]:
         if (step := _step_in(record)) is None:
@@ -95,10 +102,12 @@ class Codex(LogFormat):
             # Siblings can reach equal totals honestly, so a step is known by its session too.
             session = state["session"] = state.get("session") or str(step.time)
             id = f"{state.get('shared with') or session} {state.get('restarts', 0)} {id}"
-        report = openai.read(step.reply if step.used else {"usage": dict(zip(_COUNTS, used, strict=True))})
-        own, *others = report.parts
         model = text_at(record, "payload", "model") or state.get("model")
-        parts = Usage(model, own.counts, None, own.variant or tier(state.get("tier") or "default")), *others
+        reply = step.reply if step.used else {"usage": dict(zip(_COUNTS, used, strict=True))}
+        report = openai.read(reply, model=model)
+        parts = report.parts
+        if not parts[0].variant:
+            parts = Usage(model, parts[0].counts, None, tier(state.get("tier") or "default")), *parts[1:]
         call = Call(id, step.time, state.get("project"), parts, report.stated, notices=report.notices)
         call.session = state.get("root") or state.get("session")
         if call.session == state.get("session"):
@@ -165,10 +174,13 @@ class Codex(LogFormat):
         return None
 
     def _log_of(self, session: str) -> str | None:
-        if named := [path for path in self.logs if path.endswith(f"-{session}.jsonl")]:
-            return max(named, key=lambda path: self.logs[path].size)
-        renamed = [path for path in self.logs if not _USUAL_NAME.search(path)]
-        return next((path for path in renamed if text_at(_meta_of(path), "id") == session), None)
+        while self._unindexed:
+            with suppress(OSError):
+                if (path := self._unindexed.pop()) in self.logs:
+                    named = _USUAL_NAME.search(path)
+                    self._by_session[named[1] if named else text_at(_meta_of(path), "id")].add(path)
+        paths = (path for path in self._by_session.get(session, ()) if path in self.logs)
+        return max(paths, key=lambda path: self.logs[path].size, default=None)
 
 
 class CodexSettings(AgentSettings):
@@ -203,7 +215,9 @@ def _tokens(value: object) -> Tokens | None:
         return None
     if not isinstance(value, dict) or value.get("input_tokens") is None:
         raise ValueError("no input count")
-    return msgspec.convert([value.get(name) or 0 for name in _COUNTS], Tokens, strict=False)
+    get = value.get
+    counts = [get(_COUNTS[0]) or 0, get(_COUNTS[1]) or 0, get(_COUNTS[2]) or 0, get(_COUNTS[3]) or 0]
+    return counts if {*map(type, counts)} == {int} else msgspec.convert(counts, Tokens, strict=False)
 
 
 def _note_context(record: Record, state: State) -> None:

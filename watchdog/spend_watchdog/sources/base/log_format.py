@@ -39,7 +39,7 @@ class Call(Struct, gc=False):
     tokens: int = 0  # Worked out from `usage`.
 
     def __post_init__(self) -> None:
-        self.tokens = sum([part.tokens for part in self.usage])
+        self.tokens = self.usage[0].tokens if len(self.usage) == 1 else sum(part.tokens for part in self.usage)
 
     def add_to(self, calls: dict[str, "Call"]) -> None:
         """Of the records that report one call, the first gives its time and the largest its counts."""
@@ -92,6 +92,10 @@ class LogFormat(ABC):
         """The new records of a log that has changed, in batches. A store gives rows, and keeps its place in `state`."""
         return bookmark.read_on(file, self.markers)
 
+    def can_skip(self, line: bytes) -> bool:
+        """Whether its first bytes show that a line does not matter. Most of a log's bytes are tools' output."""
+        return False
+
     @abstractmethod
     def calls(self, record: Record, state: State) -> list[Call]:
         """Those that one record reports. Raise `ValueError` if it should report one and cannot."""
@@ -112,7 +116,8 @@ def folder_in(variable: str) -> Path | None:
 
 def time_of(record: Record) -> float:
     moment = datetime.fromisoformat(str(record.get("timestamp")))
-    return max(0, (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
+    time = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    return time if time > 0 else 0
 
 
 def seconds(milliseconds: object) -> float:
@@ -126,8 +131,12 @@ def logged_cost(dollars: object) -> int:
     return round(dollars * DOLLAR) if isinstance(dollars, float | int) and 0 < dollars < _DEAREST_CALL else 0
 
 
-def text_at(value: object, *path: str) -> str | None:
-    """A name or an id from deep in a record, if it is there."""
-    for step in path:
-        value = value.get(step) if isinstance(value, dict) else None
-    return value[:200] if isinstance(value, str) and value else None
+def text_at(value: Any, name: str, *deeper: str) -> str | None:
+    """A name or an id from a record, if it is there."""
+    try:
+        value = value.get(name)
+        for step in deeper:
+            value = value.get(step)
+    except AttributeError:
+        return None
+    return value[:200] if value and isinstance(value, str) else None

@@ -19,7 +19,7 @@ from spend_watchdog.core.units import DAY, MINUTE
 MOST_TOKENS = 10**11  # On one line. A larger count is a fault of the writer, and would trip every rule.
 MOST_BAD_LINES = 50
 _LONGEST_LINE = 16 * 1024 * 1024
-_BLOCK = 256 * 1024
+_BLOCK = 128 * 1024
 _TAIL = 64 * 1024
 
 
@@ -58,7 +58,9 @@ class Bookmark:
                 size, too_long, self.skipping = _LONGEST_LINE, True, True
             elif size > len(data):
                 data = os.pread(file.fileno(), size, self.offset)
-            lines = BytesIO(data[:size]).readlines() if not markers or has_any(data, markers) else []
+            lines = BytesIO(data).readlines() if not markers or has_any(data, markers) else []
+            if lines and size < len(data):
+                lines.pop()  # The start of the next block's first line.
             if data and not too_long and b"\n" not in data:
                 yield Block(self.offset, lines, finished=False)
                 return
@@ -127,7 +129,7 @@ class LogClock(NamedTuple):
         # Among live lines, or with a lead of days, a date in the past is more likely from a writer that is right.
         if self.is_ahead and (time > self.now + MINUTE or (self.backlog and self.lead < DAY)):
             time -= self.lead
-        return max(0, min(time, self.now))
+        return self.now if time > self.now else time if time > 0 else 0
 
 
 def clock_of(path: str, time_of: Callable[[dict[str, Any]], float], now: float, *, backlog: bool) -> LogClock:

@@ -3,10 +3,9 @@
 import glob
 import os
 import re
-from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import astuple
 from datetime import datetime, tzinfo
+from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any, ClassVar, Literal
 
@@ -16,7 +15,7 @@ from spend_watchdog.clients.prices import Pricer
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.config.traits import AGENT_LIMITS, Machine, Needs, Suggestion
 from spend_watchdog.config.values import Duration, FilePath, Interval, Many
-from spend_watchdog.core.charges import Charge, labels
+from spend_watchdog.core.charges import Charge, Labels, labels
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Notice, Poll, Reading, Source
 from spend_watchdog.core.text import safe
@@ -118,8 +117,7 @@ class LogSource(Source):
             except OSError as error:
                 unreadable[path] = error
         if reading.more:
-            memo = ChainMap(reading.memo, dict(poll.memo))
-            reading.backlog = sum(_bytes_left(logs[path], memo) for path in self._unread)
+            reading.backlog = self._backlog({**poll.memo, **reading.memo})
         reading.subscription = self._format.subscription
         reading.names = {session: _name(call, self._zone) for session, call in batch.openers.items()}
         reading.notices = list({notice.key: notice for notice in reading.notices}.values())
@@ -142,6 +140,12 @@ class LogSource(Source):
 
     def close(self) -> None:
         self._tree.close()
+
+    def _backlog(self, memo: Mapping[str, Any]) -> int:
+        """The bytes that are still to be read."""
+        stamps = [self._tree.logs[path] for path in self._unread]
+        offsets = (known["mark"][0] for stamp in stamps if (known := memo.get(_LOG + stamp.inode)))
+        return max(0, sum(stamp.size for stamp in stamps) - int(sum(offsets)))
 
     def _find_unread(self, poll: Poll, reading: Reading) -> None:
         """Also forgets the logs that are gone."""
@@ -221,15 +225,20 @@ class _Batch:
             text = f"{path}: its times are in the future, so calls are dated by when it was written. Check the clocks"
             reading.notices.append(Notice("future", text))
         reading.charges += [self._charge(call, clock.corrected(call.time)) for call in calls.values()]
-        reading.memo[_LOG + stamp.inode] = {"mark": list(astuple(mark)), "seen": seen, "state": state}
+        reading.memo[_LOG + stamp.inode] = {"mark": list(vars(mark).values()), "seen": seen, "state": state}
         self._bytes += mark.offset - began
         return stamp
 
     def _read_block(self, path: str, block: Block, state: State, calls: dict[str, Call]) -> None:
-        format = self._format
+        format, decode = self._format, self._decode
         for offset, line in block.with_offsets():
+            if format.can_skip(line):
+                continue
             try:
-                record = self._record(line)
+                try:
+                    record: Record = decode(line)
+                except (ValueError, RecursionError):
+                    record = parse(line)  # A field has an unusual shape, and the format can judge if that matters.
                 found = format.calls(record, state)
                 for call in found:
                     if call.tokens > MOST_TOKENS:
@@ -248,21 +257,22 @@ class _Batch:
                 text = f"{path}: a line of type {kind} shows usage that is not counted, so the total may be too low"
                 self._reading.notices.append(Notice(f"usage line {kind}", text))
 
-    def _record(self, line: bytes) -> Record:
-        try:
-            record: Record = self._decode(line)
-        except (ValueError, RecursionError):
-            record = parse(line)  # A field has another shape than usual, and the format can judge if that matters.
-        return record
-
     def _charge(self, call: Call, end: float) -> Charge:
         cost = self._pricer.cost(call.usage, end, stated=call.stated, logged=call.logged)
-        self._reading.notices += cost.guesses + call.notices
+        if cost.guesses or call.notices:
+            self._reading.notices += cost.guesses + call.notices
         if call.session and call.opened:
             self.openers[call.session] = call
         id = digest(call.id.encode(errors="replace"))
-        tags = labels(project=call.project, model=call.usage[0].model, session=call.session)
-        return Charge(id, max(0, end - call.span), end, cost.usd, call.tokens, 1, tags, bool(cost.guesses), cost.usage)
+        tags = _labels(call.project, call.usage[0].model, call.session)
+        start = max(0, end - call.span) if call.span else end
+        return Charge(id, start, end, cost.usd, call.tokens, 1, tags, bool(cost.guesses), cost.usage)
+
+
+@lru_cache(maxsize=256)
+def _labels(project: str | None, model: str | None, session: str | None) -> Labels:
+    """`labels` has a cache too, but looking up keyword arguments takes three times as long."""
+    return labels(project=project, model=model, session=session)
 
 
 def _name(call: Call, zone: tzinfo) -> str:
@@ -274,11 +284,6 @@ def _name(call: Call, zone: tzinfo) -> str:
 def _is_unread(stamp: Stamp, poll: Poll) -> bool:
     known = poll.memo.get(_LOG + stamp.inode)
     return stamp.written >= poll.since and not (known and known["seen"] == [stamp.size, stamp.written])
-
-
-def _bytes_left(stamp: Stamp, memo: Mapping[str, Any]) -> int:
-    known = memo.get(_LOG + stamp.inode)
-    return max(0, stamp.size - Bookmark(*known["mark"]).offset) if known else stamp.size
 
 
 def _cannot_read(path: str, error: OSError) -> Failure:
