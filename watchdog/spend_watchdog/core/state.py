@@ -34,6 +34,10 @@ class Stop:
     def news(self) -> str:
         return "idle" if self.state == "stopped" and not self.summary else self.state
 
+    @property
+    def is_untold(self) -> bool:
+        return bool(self.revived) or self.news not in (self.told, "stopping")
+
 
 @dataclass
 class Incident:

@@ -214,13 +214,14 @@ class Announcer:
 
 
 def _news(incidents: Sequence[Incident]) -> list[Stop]:
-    stops = (stop for incident in incidents for stop in incident.stops.values())
-    return [stop for stop in stops if stop.news not in (stop.told, "stopping") or stop.revived]
+    return [stop for incident in incidents for stop in incident.stops.values() if stop.is_untold]
 
 
 def _has_news(incident: Incident) -> bool:
-    news = _news([incident])
-    return any(not incident.is_routine or {stop.news, stop.told} & {"failed", "stopping"} for stop in news)
+    for stop in incident.stops.values():
+        if stop.is_untold and (not incident.is_routine or {stop.news, stop.told} & {"failed", "stopping"}):
+            return True
+    return False
 
 
 def _has_outcome(incident: Incident) -> bool:

@@ -2,7 +2,6 @@
 
 import logging
 from bisect import bisect_left
-from collections import ChainMap
 from collections.abc import Collection, Iterator
 
 from spend_watchdog.core.rules import EVERYTHING
@@ -43,7 +42,8 @@ class Incidents:
 
     def groups(self, rule: str) -> Collection[str]:
         """Those that have an open incident."""
-        return ChainMap(self.by_group(rule), self.by_group(rule, "hand"))
+        by_hand = self.by_group(rule, "hand")
+        return self.by_group(rule) | by_hand if by_hand else self.by_group(rule)
 
     def by_id(self, id: int) -> Incident | None:
         incidents = self._store.state.incidents
