@@ -192,6 +192,14 @@ def test_a_warning_offers_a_stop_or_an_allowance_once_and_only_while_it_stands(w
     assert world.workers.up == {"w1": True}
 
 
+@pytest.mark.parametrize("edit", ["warn_at: []", "where: {model: m}"])
+def test_a_warnings_buttons_end_when_its_rule_comes_to_mean_something_else(world, night, edit):
+    night.begin(DAILY)
+    warning = night.spend(55, model="m")
+    night.begin(DAILY.replace("}", f", {edit}}}"))
+    assert "nothing was changed" in night.press(warning, "Stop now")
+
+
 def test_names_that_the_agent_chose_stay_text_in_blocks(world, night, slack):
     night.begin(PER_KEY)
     names = [f"<!channel> *<https://x|y>* {number} {'&' * 150}" for number in range(12)]

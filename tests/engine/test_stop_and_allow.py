@@ -135,6 +135,7 @@ def test_allow_adds_to_the_limit_of_this_period_only(world):
 def test_allow_under_each_is_for_one_value_or_for_each(world):
     world.configure(PER_KEY)
     allow(world, "per-key", "10")
+    assert standing(world, "per-key") == ("ok", 0, 110)
     allow(world, "per-key", "20", value="a")
     for key, usd in {"a": 129, "b": 109, "c": 110}.items():
         world.spend(usd, key=key)

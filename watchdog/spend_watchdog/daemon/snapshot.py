@@ -172,7 +172,7 @@ def _rule_view(engine: Engine, meter: Meter, now: float) -> RuleView:
     due = {v for v in verdicts if v.crossed and engine.judge.is_due(rule, v) and not (v.late and rule.auto_resume)}
     held = {v for v in verdicts if v.group in incidents and incidents[v.group].period == v.period}
     shown = [v for v in verdicts if not v.late or v in due or v in held]
-    top = max(shown, key=lambda verdict: verdict.value, default=Verdict(EVERYTHING, 0, rule.limit))
+    top = max(shown, key=lambda verdict: verdict.value, default=Verdict(EVERYTHING, 0, meter.limit(EVERYTHING, now)))
     state: Literal["tripped", "blind", "warning", "ok"] = "ok"
     if (
         due

@@ -90,7 +90,7 @@ def _follow_rules(config: Config, state: State, before: Mapping[str, ConfigIdent
     remeasured = _changed(before, state.known["rules"], "measure")
     edited = {*moves, *remeasured, *_changed(before, state.known["rules"], "counts")}
     # A warning's buttons name their rule and group, which must still mean what they did.
-    kept = config.rules.keys() - edited
+    kept = {rule.name for rule in config.rules.values() if rule.warn_at} - edited
     state.offers = [offer for offer in state.offers if all(rule in kept for rule, _ in offer.alert.warns_of)]
     for name in remeasured:
         memory = state.memory_of(name)  # An allowance of tokens must not be read as one of micro-dollars.
