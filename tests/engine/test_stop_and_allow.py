@@ -192,3 +192,4 @@ def test_the_command_line_stops_and_allows_with_a_daemon_and_without(host):
         assert agent.wait(10) == -9
         cli("resume", "daily")
     assert host.seen()["rules"]["daily"]["limit"] == 140_000_000
+    assert cli("report").count("daily is allowed $20.00 more by") == 2

@@ -110,6 +110,10 @@ def _show(report: Report, config: Config, title: str) -> None:
             click.secho(f"\n{name} per {duration(report.step)}", bold=True)
             _chart(report, spending, config.zone)
             _tops(report, spending)
+    if report.allowances:
+        click.secho("\nAllowances", bold=True)
+    for line in report.allowances:
+        click.echo(f"  {datetime.fromtimestamp(line.time, config.zone):%b %d %H:%M:%S}  {safe(line.detail, 300)}")
     for story in report.stories:
         _tell(story, config.zone)
     if not report.stories:

@@ -17,7 +17,7 @@ from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.state import Incident, SourceHealth
 from spend_watchdog.core.units import DAY, HOUR, MINUTE, as_number, iso
 from spend_watchdog.engine.context import Context
-from spend_watchdog.store.journal import JournalLine
+from spend_watchdog.store.journal import NO_INCIDENT, JournalLine
 from spend_watchdog.store.store import Store
 
 LABELS = ("key", "model", "instance", "project", "session", "service")
@@ -76,6 +76,7 @@ class Report:
                     self._spread(both, charge, starts)
             incidents = [*store.journal.closed_since(since), *((i, None) for i in store.state.incidents)]
             self.stories = [Story(i, end, store.journal.lines(i.id)) for i, end in incidents if i.opened < self.cut]
+            self.allowances = [line for line in store.journal.lines(NO_INCIDENT) if since <= line.time < self.cut]
         if store.set_aside:
             raise Failure(store.set_aside)
         self.stories.sort(key=lambda story: story.incident.id)
@@ -126,6 +127,7 @@ class Report:
                 }
                 for incident, closed, timeline in self.stories
             ],
+            "allowances": [{"time": iso(line.time), "detail": line.detail} for line in self.allowances],
         }
 
     def _public(self, spending: Spending) -> dict[str, Any]:
