@@ -9,8 +9,10 @@ from click.testing import CliRunner
 
 from spend_watchdog.cli.main import main
 from spend_watchdog.core.units import DAY, DOLLAR, HOUR, MINUTE
+from spend_watchdog.simulate import past
 from spend_watchdog.simulate.past import Past
 from spend_watchdog.simulate.replay import replay
+from spend_watchdog.sources.base import log_source
 from tests.support.agent_logs import append, reply
 from tests.support.world import PARTS, moment
 
@@ -68,6 +70,23 @@ def test_it_gives_the_trips_the_peak_and_a_limit_and_changes_nothing(history, wo
     assert "the fast-loop runaway ends after 1m14s, and costs $125.06." in done.stdout
     assert "Reading the history of logs: 100%" in done.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["config.yaml", "home"]
+
+
+def test_a_past_that_is_read_in_several_processes_gives_the_same_figures(history, work, monkeypatch):
+    for day in range(1, 5):
+        work(f"s{day}", day, 20 * day)
+    work("s1", 1, 20, log="z-fork")
+    rules = "all: {sources: logs, calls: 50, within: 30d}, own: {sources: logs, spend: 30, per: day, each: session}"
+    alone = figures(history(rules, "--json"))
+    assert (alone["all"]["peak"], alone["own"]["trips"]) == (200, 2)
+
+    monkeypatch.setattr(log_source, "_SMALLEST_PART", 1000)
+    monkeypatch.setattr(past, "_MOST_READERS", 3)
+    assert figures(history(rules, "--json")) == alone
+
+    monkeypatch.setattr(past, "_send_readings", lambda *_: None)
+    done = history(rules, "--json")
+    assert (done.exit_code, json.loads(done.stdout)["incomplete"]) == (1, ["logs"])
 
 
 def test_a_shared_limit_leaves_room_for_one_runaway_beside_the_usual_work(history, work):
@@ -147,9 +166,9 @@ def test_the_replay_agrees_with_the_daemon(world):
         world.run(MINUTE, tick=MINUTE)
         peaks = {name: max(peak, world.rule(name)[1]) for name, peak in peaks.items()}
 
-    past = {"api": Past([*world.api.charges.values()])}
+    pasts = {"api": Past([*world.api.charges.values()])}
     for name, rule in world.config.rules.items():
-        result, unit = replay(rule, past, began, world.now), DOLLAR if rule.measure == "spend" else 1
+        result, unit = replay(rule, pasts, began, world.now), DOLLAR if rule.measure == "spend" else 1
         trips = sum(text.count(f"{name} tripped") for text in world.team.texts("critical"))
         assert (len(result.trips), result.peak.value) == (trips, peaks[name] * unit)
         assert trips

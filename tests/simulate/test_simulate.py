@@ -143,6 +143,11 @@ def test_someone_with_a_coding_agent_and_no_aws_is_shown_that_agent_and_nothing_
     assert re.findall(r"(?m)^([a-z-]+): ", sim.run().output) == ["fleet"]
 
 
+def test_an_agent_that_uses_several_providers_has_a_ceiling(sim):
+    sim.configure(sources={"many": "{type: opencode}"}, daily=DAILY % "many")
+    assert sim.json("fast-loop")["untripped"] == {"openai": {"hour": 200, "month": 3100}}
+
+
 def test_one_agents_target_does_not_stop_another_agent(sim):
     targets = {name: f"{{type: process, name: {name}}}" for name in ("claude", "codex")}
     sim.configure(targets=targets, burst="sources: claude, spend: $50, within: 10m, stop: codex")

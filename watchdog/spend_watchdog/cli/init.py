@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import time
@@ -51,10 +52,18 @@ def command(path: Path | None, enforce: bool, server: str | None) -> None:
         machine = machine._replace(variables=machine.variables | {NTFY_VARIABLE})
     config = FirstConfig(machine)
     click.echo("\n".join(["Found:", *(f"  {safe(line)}" for line in config.found)]))
-    limits = first_limits.fit(config.text(), time.time(), ProgressLine())
-    _write_new(file, config.text(limits, enforce=enforce))
-    if topic:
-        _write_new(ntfy.secret_file(file), f"{ntfy.apprise_url(topic)}\n")
+    gc.disable()  # A month of calls makes no cycles, and searching it for them takes a fifth of the time.
+    try:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        limits = first_limits.fit(config.text(), file.parent, time.time(), ProgressLine())
+        _write_new(file, config.text(limits, enforce=enforce))
+        if topic:
+            ntfy.secret_file(file).parent.mkdir(mode=0o700, exist_ok=True)
+            _write_new(ntfy.secret_file(file), f"{ntfy.apprise_url(topic)}\n")
+    except OSError as error:
+        raise Failure(f"cannot write in {file.parent}: {error.strerror}") from None
+    finally:
+        gc.enable()
 
     click.echo("\n".join(_limit_lines(limits)))
     for warning in limits.warnings:
@@ -69,12 +78,8 @@ def command(path: Path | None, enforce: bool, server: str | None) -> None:
 
 
 def _write_new(file: Path, text: str) -> None:
-    try:
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(file, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as made:
-            made.write(os.fsencode(text))
-    except OSError as error:
-        raise Failure(f"cannot write {file}: {error.strerror}") from None
+    with open(file, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as made:
+        made.write(os.fsencode(text))
 
 
 def _limit_lines(limits: first_limits.FirstLimits) -> Iterator[str]:

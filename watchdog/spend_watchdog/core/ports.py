@@ -49,6 +49,7 @@ class Poll:
     since: float  # No rule needs spend from before this.
     memo: Mapping[str, Any]  # What earlier readings asked to have remembered. Read only.
     continued: bool = False  # The previous reading said `more`.
+    part: frozenset[str] | None = None  # One of those that `Source.split` gave. Nothing else is to be read.
 
 
 @dataclass
@@ -80,6 +81,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, poll: Poll) -> Reading:
         """Fetch what is new. A reading may be lost, so progress is kept in the memo and nowhere else."""
+
+    def split(self, poll: Poll, most: int) -> list[frozenset[str]]:
+        """Parts of a long past that can be read side by side, in the order in which one reader would take them."""
+        return []
 
     def probe(self) -> list[Finding]:
         """What else `check` should say."""

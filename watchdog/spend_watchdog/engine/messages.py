@@ -54,10 +54,6 @@ def standing(rule: Rule, verdict: Verdict, *, estimated: bool = False, subscript
     return f"{value} of {limit}{unit} {window(rule, verdict.late)}" + (" (partly estimated)" if estimated else "")
 
 
-def named(value: str, names: Mapping[str, str]) -> str:
-    return f"{value} ({names[value]})" if names.get(value, value) != value else value
-
-
 def amount(measure: Measure, number: int) -> str:
     """With its unit: `$3.00`, `500 tokens`."""
     return quantity(measure, number) + ("" if measure in ("spend", "rate") else f" {measure}")

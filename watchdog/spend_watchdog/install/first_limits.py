@@ -35,9 +35,9 @@ class FirstLimits:
         return self.days < _ENOUGH_DAYS
 
 
-def fit(draft: str, now: float, progress: Progress) -> FirstLimits:
-    """`draft` is the config's text, with the usual limits."""
-    with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
+def fit(draft: str, folder: Path, now: float, progress: Progress) -> FirstLimits:
+    """`draft` is the config's text, with the usual limits. It lies in `folder` for a moment."""
+    with tempfile.NamedTemporaryFile(suffix=".yaml", dir=folder) as file:
         Path(file.name).write_bytes(os.fsencode(draft))
         try:
             config = load(Path(file.name), secrets=False, alerts=False)

@@ -73,12 +73,13 @@ class Case:
 
 
 def watched(config: Config) -> list[Provider]:
-    """The providers at which some rule sees spend. A source that sees every model provider stands for the first."""
+    """The providers at which some rule sees spend. A source that sees several may stand for its first."""
     sources = [config.sources[name] for rule in config.rules.values() for name in rule.sources]
     seen = [tuple(filter(source.sees, PROVIDERS)) for source in sources]
     models = [provider for provider in MODEL_PROVIDERS if (provider,) in seen]
-    if not models and MODEL_PROVIDERS in seen:
-        models = [MODEL_PROVIDERS[0]]
+    for several in seen:
+        if several and "ec2" not in several and set(several).isdisjoint(models):
+            models.append(several[0])
     return [*models, "ec2"] if any(source.sees("ec2") for source in sources) else models
 
 

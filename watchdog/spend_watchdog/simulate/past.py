@@ -1,19 +1,25 @@
 """What each source has really seen, for `simulate --history` and `init`. Nothing is saved."""
 
+import multiprocessing
+import os
 import sqlite3
-from collections.abc import Callable, Mapping
-from contextlib import closing
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
+from multiprocessing.connection import Connection
 
 from spend_watchdog.config.settings import Config, SourceSettings
 from spend_watchdog.core.charges import Charge
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.ports import KEY_IDS, Poll
+from spend_watchdog.core.ports import KEY_IDS, Poll, Reading
 from spend_watchdog.core.runtime import attempt
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.simulate.virtual_time import VirtualRuntime
 from spend_watchdog.store.store import Store
+
+_MOST_READERS = min(4, len(os.sched_getaffinity(0))) if sys.platform == "linux" else 1  # On macOS, a fork can crash.
 
 Progress = Callable[[str, float], None]  # Takes a source's name, and the share of it that has been read.
 
@@ -34,31 +40,62 @@ class Past:
 def read_past(config: Config, name: str, since: float, now: float, progress: Progress) -> Past:
     if not _can_be_asked(config.sources[name]):
         return _stored(config, name, since, now)
-    with closing(Store.open(None, writable=False)) as store, closing(config.sources[name].build(config)) as source:
-        # A ledger in memory, so that a call that is reported twice counts as it does in the daemon.
-        past, ledger, notices = Past(), store.ledger, dict[str, str]()
-        continued, largest_backlog = False, 1
-        progress(name, 0)
-        while True:
-            reading = attempt(partial(source.read, Poll(now, since, ledger.memo(name), continued)))
-            if isinstance(reading, Failure):
-                past.error = str(reading)
-                break
+    past, notices, largest_backlog = Past(), dict[str, str](), 1
+    progress(name, 0)
+    with closing(Store.open(None, writable=False)) as store:
+        ledger = store.ledger  # In memory. A call that is reported twice then counts as it does in the daemon.
+        for reading in _side_by_side(config, name, Poll(now, since, {})):
             ledger.record(name, reading, now)
             past.names |= reading.names
             past.error = reading.error or (None if reading.sound else "its data cannot be read") or past.error
             notices |= dict(reading.notices)
             if reading.subscription is not None:
                 past.subscription = reading.subscription
-            if not (continued := reading.more):
-                break
             if reading.backlog:
                 largest_backlog = max(largest_backlog, reading.backlog)
                 progress(name, 1 - reading.backlog / largest_backlog)
-        progress(name, 1)
         past.charges = [entry.charge for entry in ledger.entries(name, since)]
         past.key_ids, past.warnings = ledger.memo(name).get(KEY_IDS, {}), list(notices.values())
-        return past
+    progress(name, 1)
+    return past
+
+
+def _side_by_side(config: Config, name: str, poll: Poll) -> Iterator[Reading]:
+    """This process reads the first part of a long past, and a child each of the others. Its progress stands for all."""
+    with closing(config.sources[name].build(config)) as source:
+        parts = source.split(poll, _MOST_READERS)
+    first, *others = [replace(poll, part=part) for part in parts] or [poll]
+    context, pipes = multiprocessing.get_context("fork"), []
+    for other in others:
+        receiver, sender = context.Pipe(duplex=False)
+        with sender:
+            context.Process(target=_send_readings, args=(config, name, other, sender), daemon=True).start()
+        pipes.append(receiver)
+    yield from _readings(config, name, first)
+    for receiver in pipes:
+        with receiver:
+            try:
+                yield from receiver.recv()
+            except (EOFError, OSError):
+                yield Reading(error="a process that read a part of it has died")
+
+
+def _send_readings(config: Config, name: str, poll: Poll, pipe: Connection) -> None:
+    with suppress(KeyboardInterrupt, BrokenPipeError):
+        pipe.send([replace(reading, memo={}, backlog=0) for reading in _readings(config, name, poll)])
+
+
+def _readings(config: Config, name: str, poll: Poll) -> Iterator[Reading]:
+    """Until the source has no more. A failure is a last reading with an error."""
+    with closing(config.sources[name].build(config)) as source:
+        while True:
+            result = attempt(partial(source.read, poll))
+            reading = Reading(error=str(result)) if isinstance(result, Failure) else result
+            yield reading
+            if not reading.more:
+                return
+            memo = {key: value for key, value in {**poll.memo, **reading.memo}.items() if value is not None}
+            poll = replace(poll, memo=memo, continued=True)
 
 
 def _can_be_asked(source: SourceSettings) -> bool:

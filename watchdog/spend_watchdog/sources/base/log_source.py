@@ -3,9 +3,11 @@
 import glob
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Mapping
 from datetime import datetime, tzinfo
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from pathlib import Path, PurePath
 from typing import Any, ClassVar, Literal
 
@@ -36,6 +38,7 @@ from spend_watchdog.sources.base.log_reader import (
 _LOG = "log "  # With an inode after it, the memo's key for how far that log has been read.
 _BYTES_PER_READING = 32 * 1024 * 1024
 _CALLS_PER_READING = 1000
+_SMALLEST_PART = 32 * 1024 * 1024  # Fewer bytes are not worth a process of their own.
 _LATEST_DATE = 10**11  # The year 5138. Later ones can overflow a datetime.
 _TOKEN_COUNT = re.compile(rb'"(input|output|prompt|completion)_?tokens": *[1-9]', re.IGNORECASE)
 
@@ -105,8 +108,7 @@ class LogSource(Source):
             raise wrong_homes[0]
         unreadable = dict(self._tree.unreadable)
         batch = _Batch(self._format, self._pricer, poll, reading)
-        # Originals come before the sub-agents and forks that repeat them.
-        for path in sorted(self._unread, key=lambda path: (path.count(os.sep), logs[path].written, path)):
+        for path in self._unread_in_order():
             if batch.is_full():
                 reading.more = True
                 break
@@ -134,6 +136,14 @@ class LogSource(Source):
         batch.bad_lines.report(reading)
         return reading
 
+    def split(self, poll: Poll, most: int) -> list[frozenset[str]]:
+        self._find_unread(poll, Reading())
+        paths = self._unread_in_order()
+        sizes = [self._tree.logs[path].size for path in paths]
+        count, starts = min(most, sum(sizes) // _SMALLEST_PART), [0, *accumulate(sizes)]
+        cuts = [bisect_left(starts, starts[-1] * number / count) for number in range(count)]
+        return [frozenset(paths[start:end]) for start, end in pairwise([*cuts, len(paths)]) if start < end]
+
     def probe(self) -> list[Finding]:
         text = f"{self._format.agent} has no logs in {self._homes[0]} yet"
         return [] if self._tree.logs else [Finding("warning", text)]
@@ -147,6 +157,10 @@ class LogSource(Source):
         offsets = (known["mark"][0] for stamp in stamps if (known := memo.get(_LOG + stamp.inode)))
         return max(0, sum(stamp.size for stamp in stamps) - int(sum(offsets)))
 
+    def _unread_in_order(self) -> list[str]:
+        """Originals come before the sub-agents and forks that repeat them."""
+        return sorted(self._unread, key=lambda path: (path.count(os.sep), self._tree.logs[path].written, path))
+
     def _find_unread(self, poll: Poll, reading: Reading) -> None:
         """Also forgets the logs that are gone."""
         changed, logs = self._tree.refresh(poll.now), self._tree.logs
@@ -158,7 +172,8 @@ class LogSource(Source):
         if afresh or not changed <= logs.keys():
             present = {_LOG + stamp.inode for stamp in logs.values()}
             reading.memo.update({key: None for key in poll.memo if key.startswith(_LOG) and key not in present})
-        suspects = logs if afresh else self._unread | changed
+        suspects = logs.keys() if afresh else self._unread | changed
+        suspects = suspects if poll.part is None else suspects & poll.part
         self._unread = {path for path in suspects if path in logs and _is_unread(logs[path], poll)}
 
     def _why_no_logs(self, home: str, poll: Poll) -> Failure | None:
