@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from spend_watchdog.clients.usage import openai
 from spend_watchdog.clients.usage.fields import as_object, objects
 from spend_watchdog.gateway.dialects.base import Dialect, Json, Request, Stream, count, variant
-from spend_watchdog.gateway.errors import Rejection
+from spend_watchdog.gateway.errors import EXHAUSTED, Rejection
 
 _MOST_CHOICES = 10**6
 _TYPES = {402: "insufficient_quota", 502: "server_error"}
@@ -84,7 +84,10 @@ class OpenAI(Dialect):
 
     def error(self, rejection: Rejection) -> Json:
         kind = _TYPES.get(rejection.kind.status, "invalid_request_error")
-        return {"error": {"message": str(rejection), "type": kind, "param": None, "code": rejection.kind.code}}
+        error = {"message": str(rejection), "type": kind, "param": None, "code": rejection.kind.code}
+        if rejection.kind is EXHAUSTED:  # Unless LiteLLM finds these words in the body, aider retries for a minute.
+            error["category"] = "invalid_request_error"
+        return {"error": error}
 
     def upstream_path(self, path: str, base: str) -> str:
         """To OpenAI's SDK a base URL includes the version, so one with a path takes the place of the /v1."""
