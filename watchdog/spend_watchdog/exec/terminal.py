@@ -13,13 +13,14 @@ _STDIN, _STDERR = 0, 2
 _LOCAL_MODES = 3  # In the list of a terminal's settings.
 _SAVE_CURSOR, _RESTORE_CURSOR = "\x1b7", "\x1b8"
 _RESET = (
-    # Leaving the alternate screen goes back to the saved cursor, even if that screen was not in use.
-    f"{_SAVE_CURSOR}\x1b[?1049l"
+    # Leave the alternate screen. That moves the cursor to an old place even if that screen was not in use.
+    f"{_SAVE_CURSOR}\x1b[?1049l{_RESTORE_CURSOR}"
     # Scroll the whole screen, and report keys plainly. The first of these moves the cursor.
     f"{_SAVE_CURSOR}\x1b[r\x1b[<9u\x1b[>4m{_RESTORE_CURSOR}"
     "\x1b[?1000;1002;1003;1004;1006;2004;2026;2031l"  # No mouse, focus, paste or theme reports, and no held output.
     "\x1b[?25h\x1b[0m"  # A visible cursor, and plain text.
 )
+_NEW_LAST_LINE = "\x1b[999B\r\n"
 
 
 def in_foreground() -> bool:
@@ -51,7 +52,8 @@ class Terminal:
                 # Mouse and key reports that the command never read would be typed into the shell.
                 termios.tcsetattr(_STDIN, termios.TCSAFLUSH if abandoned else termios.TCSANOW, self._saved)
             if os.isatty(_STDERR):
-                _write(_RESET + "\r\n\x1b[J" if abandoned else _RESET)
+                # Even a program that tidies up on SIGTERM may leave the cursor in the middle of what it drew.
+                _write(_RESET + _NEW_LAST_LINE if abandoned or self._overdrawn else _RESET)
         self._saved = None
         while self._overdrawn:
             self.say(self._overdrawn.pop(0))
