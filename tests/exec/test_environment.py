@@ -74,13 +74,37 @@ def test_the_authority_is_limited_to_its_hosts_and_leaves_no_key_on_the_disk(tmp
     assert not any(b"PRIVATE KEY" in file.read_bytes() for file in tmp_path.iterdir())
 
 
-def test_each_list_of_certificates_keeps_what_it_had(tmp_path):
+def test_each_list_of_certificates_keeps_what_it_had_once_and_no_key(tmp_path):
     own = tmp_path / "own.crt"
-    own.write_bytes(b"OWN")
+    certificate = b"-----BEGIN CERTIFICATE-----\r\nOWN\r\n-----END CERTIFICATE-----"
+    key = b"-----BEGIN PRIVATE KEY-----\nSECRET\n-----END PRIVATE KEY-----\n"
+    own.write_bytes(b"\xef\xbb\xbf" + certificate + key + certificate)
     variables = trusting(b"NEW", {"CURL_CA_BUNDLE": str(own), "NODE_EXTRA_CA_CERTS": "missing"}, tmp_path)
     lists = {name: Path(path).read_bytes() for name, path in variables.items()}
-    assert Path(certifi.where()).read_bytes() in lists.pop("SSL_CERT_FILE")
-    assert lists == {"NODE_EXTRA_CA_CERTS": b"NEW", "REQUESTS_CA_BUNDLE": b"OWN\nNEW", "CURL_CA_BUNDLE": b"OWN\nNEW"}
+    assert set(Path(certifi.where()).read_text().split("-----")[2::4]) <= set(
+        lists.pop("SSL_CERT_FILE").decode().split("-----")
+    )
+    both = certificate + b"\nNEW"
+    assert lists == {"NODE_EXTRA_CA_CERTS": b"NEW", "REQUESTS_CA_BUNDLE": both, "CURL_CA_BUNDLE": both}
+
+
+@pytest.mark.parametrize(
+    ("text", "secure", "plain"),
+    [
+        ('{"env": {"ANTHROPIC_BASE_URL": "https://LLM.example/anthropic"}}', [Host("llm.example")], []),
+        ('\ufeff{"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1:4000"}}', [], [Host("127.0.0.1", 4000)]),
+        ('{"env": {"ANTHROPIC_BASE_URL": "https://10.0.0.1"}}', [], []),
+        ('{"env": null}', [], []),
+        ("{", [], []),
+    ],
+)
+@pytest.mark.parametrize("file", ["home/.claude/settings.json", ".claude/settings.local.json"])
+def test_the_host_of_a_base_url_in_claude_codes_settings_is_metered(tmp_path, monkeypatch, file, text, secure, plain):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(text)
+    proxy = config_for(Flags({"spend": 1}), {"HOME": str(tmp_path / "home")}, None).sources[PROXY]
+    assert (list(proxy.more_hosts), list(proxy.plain_hosts)) == (secure, plain)
 
 
 def test_the_manual_lists_every_host_that_is_decrypted():

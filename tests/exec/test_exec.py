@@ -34,6 +34,7 @@ def test_an_unpriced_model_is_stopped_too(run, provider):
     assert run("--spend 50", [*FAST_LOOP, "--model", "brand-new", "--swallow"]) == 3
     assert 0 < provider.billed <= 50
     assert "no price is known for model brand-new" in run.err
+    assert "in a file, and name that with -c: prices:" in run.err
 
 
 def test_repeats_stop_the_fast_loop_under_ten_dollars(run, provider):
@@ -331,7 +332,10 @@ def test_no_stop_is_reported_for_work_that_a_script_has_handed_to_a_service(run,
         ("sudo docker compose -f agents.yml up", "docker up"),
         ("node /usr/bin/codex --remote=ws://localhost:1", "codex --remote"),
         ("claude work --bg", "claude --bg"),
-        ("docker build .", None),
+        ("docker --context far container run agent", "docker run"),
+        ("docker build -t start .", None),
+        ("kubectl get pods -l run=agent", None),
+        ("opencode run attach the logs", None),
         ("grep -r docker run", None),
     ],
 )

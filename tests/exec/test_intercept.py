@@ -17,8 +17,15 @@ import pytest
 from tests.exec import servers
 from tests.support.host import PROGRAM
 
-POST = """
-import json, urllib.request
+CLIENT = """
+import base64, http.client, json, os, urllib.parse, urllib.request
+def connect(port):
+    url = urllib.parse.urlsplit(os.environ["HTTPS_PROXY"])
+    connection = http.client.HTTPSConnection(url.hostname, url.port)
+    credentials = base64.b64encode(f"exec:{url.password}".encode()).decode()
+    connection.set_tunnel("localhost", port, {"Proxy-Authorization": f"Basic {credentials}"})
+    connection.connect()
+    return connection
 def post(origin, path="/v1/chat/completions"):
     body = {"model": "gpt-4-turbo", "max_tokens": 1500, "messages": [{"role": "user", "content": "secret"}]}
     return urllib.request.urlopen(origin + path, json.dumps(body).encode()).read()
@@ -50,7 +57,7 @@ def llm(run, site):
 
 
 def python(code):
-    return [sys.executable, "-c", POST + code]
+    return [sys.executable, "-c", CLIENT + code]
 
 
 def test_an_agent_with_its_providers_url_in_its_code_is_held_whatever_no_proxy_says(run, site, llm):
@@ -58,6 +65,37 @@ def test_an_agent_with_its_providers_url_in_its_code_is_held_whatever_no_proxy_s
     assert run(f"--spend 5 --host {llm}", python(f"while True: post('https://{llm}')")) == 3
     assert site.seen == ["/v1/chat/completions"] * 5
     assert "spent $4.2" in run.err
+
+
+def test_a_provider_that_is_not_metered_is_named_while_the_command_still_runs(run, site, llm):
+    code = f"(provider := connect({site.port})).request('POST', '/v1/messages', bytes(60_000)); input()"
+    process = run.start("--spend 5", python(code), stdin=subprocess.PIPE)
+    assert f"sending data to {llm}. If that is its provider, it is not held" in process.stderr.readline()
+    assert "no call came through" in process.communicate("\n", timeout=60)[1]
+
+
+def test_bad_requests_are_refused_and_nothing_that_was_decrypted_is_written_or_shown(run, site, llm, tmp_path):
+    code = f"""
+import gzip, pathlib, urllib.error
+post("https://{llm}")
+bomb = urllib.request.Request("https://{llm}/v1/chat/completions", gzip.compress(bytes(2**20)) * 2000)
+bomb.add_header("Content-Encoding", "gzip")
+try:
+    urllib.request.urlopen(bomb)
+except urllib.error.HTTPError as error:
+    print(error.code)
+connection = connect({site.port})
+connection.send(b"POST /v1/messages?key=secret HTTP/1.1\\r\\nAuthorization Bearer secret\\r\\n\\r\\n")
+print(connection.sock.recv(99).split()[1].decode())
+files = [file for name in ("HOME", "TMPDIR") for file in pathlib.Path(os.environ[name]).rglob("*") if file.is_file()]
+print([file for file in files if b"secret" in file.read_bytes()])
+"""
+    (tmp_path / "tmp").mkdir()
+    run.env["TMPDIR"] = str(tmp_path / "tmp")
+    assert run(f"--spend 5 --host {llm}", python(code)) == 0, run.err
+    assert run.out.split() == ["413", "400", "[]"]
+    assert "secret" not in run.err
+    assert len(site.seen) == 1
 
 
 def test_without_interception_only_the_base_urls_are_set(run):
@@ -121,7 +159,7 @@ def test_another_process_cannot_use_the_proxy_even_with_its_password_and_nothing
 def test_a_caller_that_cannot_be_traced_needs_the_password(run, site):
     # A connection from an IPv6 socket is not where the proxy looks for its process.
     code = f"""
-import base64, os, socket, urllib.parse
+import socket
 url = urllib.parse.urlsplit(os.environ["HTTPS_PROXY"])
 for password in ("wrong", url.password):
     with socket.create_connection(("::ffff:127.0.0.1", url.port)) as proxy:
@@ -165,48 +203,40 @@ def publish_pip(site, url):
 def publish_npm(site, url):
     release = {"name": "toy", "version": "1.2.3"}
     listing = {"name": "toy", "dist-tags": {"latest": "1.2.3"}, "versions": {"1.2.3": release}}
-    (site.files / "toy").write_text(json.dumps(listing))
-    settings = f"cafile={site.authority}\nregistry={url}\nupdate-notifier=false\nfetch-retries=0"
+    (site.files / "npm").mkdir()
+    (site.files / "npm/toy").write_text(json.dumps(listing))
+    settings = f"cafile={site.authority}\nregistry={url}/npm\nupdate-notifier=false\nfetch-retries=0"
     return ".npmrc", settings, "npm view toy version"
 
 
-@pytest.mark.parametrize("named_in", ["its config file", "a variable"])
-@pytest.mark.parametrize(
-    ("publish", "variable"),
-    [
-        (publish_git, "GIT_SSL_CAINFO"),
-        (publish_curl, "CURL_CA_BUNDLE"),
-        (publish_pip, "REQUESTS_CA_BUNDLE"),
-        (publish_npm, "NODE_EXTRA_CA_CERTS"),
-    ],
-    ids=["git", "curl", "pip", "npm"],
-)
-def test_everyday_tools_work_through_the_tunnel(run, site, publish, variable, named_in):
-    home = Path.home()
-    file, settings, command = publish(site, "https://files.test")
-    if not shutil.which(command.split()[0]):
-        pytest.skip(f"needs {command.split()[0]}")
-    if named_in == "a variable":
-        settings = "\n".join(line for line in settings.splitlines() if str(site.authority) not in line)
-        run.env[variable] = str(site.authority)
-    (home / file).parent.mkdir(parents=True, exist_ok=True)
-    (home / file).write_text(settings + "\n")
+TOOLS = {
+    "git": (publish_git, "GIT_SSL_CAINFO"),
+    "curl": (publish_curl, "CURL_CA_BUNDLE"),
+    "pip": (publish_pip, "REQUESTS_CA_BUNDLE"),
+    "npm": (publish_npm, "NODE_EXTRA_CA_CERTS"),
+}
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ("git", "curl", "npm"))), reason="needs git, curl and npm")
+@pytest.mark.parametrize("named_in", ["config files", "variables"])
+def test_git_curl_pip_and_npm_work_through_the_tunnel(run, site, named_in):
+    home, script = Path.home(), "set -e"
+    for name, (publish, variable) in TOOLS.items():
+        file, settings, command = publish(site, "https://files.test")
+        if named_in == "variables":
+            settings = "\n".join(line for line in settings.splitlines() if str(site.authority) not in line)
+            run.env[variable] = str(site.authority)
+        (home / file).parent.mkdir(parents=True, exist_ok=True)
+        (home / file).write_text(settings + "\n")
+        script += f"; ({command}) > {name}.out"
     with closing(servers.company_proxy(site)) as proxy:
         run.env["HTTPS_PROXY"] = f"http://127.0.0.1:{proxy.port}"
-        assert run("--spend 5", ["sh", "-c", command], cwd=home) == 0, run.out + run.err
-    assert "1.2.3" in run.out
+        assert run("--spend 5", ["sh", "-c", script], cwd=home) == 0, run.err
+    assert [name for name in TOOLS if "1.2.3" in (home / f"{name}.out").read_text()] == list(TOOLS)
     assert {host for host, _ in proxy.seen} == {"files.test:443"}
 
 
 def test_the_proxy_does_not_see_inside_a_connection_to_another_host(run, site, llm):
-    code = f"""
-import base64, http.client, os, urllib.parse
-url = urllib.parse.urlsplit(os.environ["HTTPS_PROXY"])
-connection = http.client.HTTPSConnection(url.hostname, url.port)
-credentials = base64.b64encode(f"exec:{{url.password}}".encode()).decode()
-connection.set_tunnel("localhost", {site.port}, {{"Proxy-Authorization": f"Basic {{credentials}}"}})
-connection.connect()
-print(connection.sock.getpeercert(binary_form=True).hex())
-"""
+    code = f"print(connect({site.port}).sock.getpeercert(binary_form=True).hex())"
     assert run("--spend 5 --host llm.test", python(code)) == 0, run.err
     assert bytes.fromhex(run.out) == site.certificate

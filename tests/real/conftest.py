@@ -60,14 +60,14 @@ def record(agent, record_property):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Prints the table of docs/agents.md."""
-    rows = {}
+    """Prints the tables of docs/agents.md and docs/exec.md: one for each file of tests."""
+    tables = {}
     for report in [*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")]:
         for title, columns in report.user_properties:
-            rows.setdefault(title, {"Agent": title}).update(columns)
-    if rows:
+            tables.setdefault(report.fspath, {}).setdefault(title, {"Agent": title}).update(columns)
+    for file, rows in tables.items():
         headings = list(dict.fromkeys(heading for row in rows.values() for heading in row))
-        terminalreporter.section("real agents")
+        terminalreporter.section(file)
         terminalreporter.line(f"| {' | '.join(headings)} |")
         terminalreporter.line("|---" * len(headings) + "|")
         for row in rows.values():

@@ -19,6 +19,8 @@ from tests.real.provider.model import Json, Model, Request
 from tests.real.sandbox import Sandbox
 
 HOSTS = ("api.anthropic.com", "api.openai.com", "chatgpt.com", "generativelanguage.googleapis.com", "openrouter.ai")
+OWN_HOST = "llm.corp.test"  # A company's own, which the watchdog does not know.
+HOSTS += (OWN_HOST,)
 PLAIN_PORT = 8080  # For an agent that is given a base URL.
 LARGEST_REQUEST = 2**26
 

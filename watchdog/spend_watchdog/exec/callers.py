@@ -28,7 +28,8 @@ def caller_of(connection: socket.socket) -> Caller:
                     return Caller.INSIDE
             except PermissionError:
                 hidden = True
-    return Caller.UNKNOWN if hidden else Caller.OUTSIDE
+    gone = _other_end(connection) != other_end  # As when the caller has just been killed.
+    return Caller.UNKNOWN if hidden or gone else Caller.OUTSIDE
 
 
 def _other_end(connection: socket.socket) -> str | None:
@@ -36,7 +37,7 @@ def _other_end(connection: socket.socket) -> str | None:
     with suppress(OSError), Path("/proc/net/tcp").open() as table:
         ends = tuple(_as_listed(*end) for end in (connection.getpeername(), connection.getsockname()))
         for row in map(str.split, table):
-            if (row[1], row[2]) == ends:
+            if (row[1], row[2]) == ends and row[9] != "0":  # A closed socket has no inode.
                 return f"socket:[{row[9]}]"
     return None
 

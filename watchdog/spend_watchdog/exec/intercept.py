@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import socket
+from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -26,6 +27,7 @@ _USER = "exec"
 
 class InterceptSettings(GatewaySettings):
     more_hosts: tuple[Host, ...] = ()
+    plain_hosts: tuple[Host, ...] = ()  # Metered when a client gives the proxy an http:// request for them.
 
     def build(self, config: Config) -> Source:
         return Interceptor(self)
@@ -40,38 +42,43 @@ class InterceptSettings(GatewaySettings):
 class Interceptor(Gateway):
     def __init__(self, settings: InterceptSettings) -> None:
         super().__init__(settings)
-        self._hosts = settings.hosts()
+        self.sent_unmetered: Counter[Host] = Counter()  # Bytes. The proxy's thread adds to it.
+        self._hosts, self._plain_hosts = settings.hosts(), settings.plain_hosts
         self._password = secrets.token_hex(16)
 
     def prepare(self, environment: Mapping[str, str], folder: Path) -> dict[str, str]:
         """Call before it is opened. Puts certificates in `folder`, and gives the variables that the command needs."""
         self._authority = make_authority(list(self._hosts), folder)
         url = f"http://{_USER}:{self._password}@{LOOPBACK}:{self.bind().getsockname()[1]}"
-        proxy = through_proxy(url, list(self._hosts), environment)
+        proxy = through_proxy(url, [*self._hosts, *self._plain_hosts], environment)
         return proxy | trusting(self._authority.certificate, environment, folder)
 
     @asynccontextmanager
     async def serve(self, listener: socket.socket, bridge: "Bridge") -> AsyncIterator[None]:
         # These take a while to import, which by now the command can use to start up.
         from aiohttp import web
+        from yarl import URL
 
         from spend_watchdog.exec.proxy import ConnectProxy
         from spend_watchdog.exec.tunnel import basic
         from spend_watchdog.gateway.server import serving
 
-        gateways: dict[Host, web.Server] = {}
+        gateways: dict[URL, web.Server] = {}
         opening = asyncio.Lock()
 
-        async def gateway_to(host: Host) -> web.Server | None:
-            api = next((api for metered, api in self._hosts.items() if metered.covers(host)), None)
+        async def gateway_to(scheme: str, host: Host) -> web.Server | None:
+            apis = self._hosts if scheme == "https" else dict.fromkeys(self._plain_hosts, "anthropic")
+            if not (api := next((api for metered, api in apis.items() if metered.covers(host)), None)):
+                return None
+            origin = URL.build(scheme=scheme, host=host.name, port=host.port)
             async with opening:
-                if api and host not in gateways:
-                    settings = self._settings.proxy_settings()
-                    settings = settings._replace(base_url=f"https://{host}", api=api, intercepted=True)
-                    gateways[host] = await stack.enter_async_context(serving(settings, bridge))
-            return gateways.get(host)
+                if origin not in gateways:
+                    settings = self._settings.proxy_settings()._replace(base_url=str(origin), api=api, intercepted=True)
+                    gateways[origin] = await stack.enter_async_context(serving(settings, bridge))
+            return gateways[origin]
 
-        proxy = ConnectProxy(self._authority.server, basic(_USER, self._password), gateway_to, bridge.warn)
+        credentials = basic(_USER, self._password)
+        proxy = ConnectProxy(self._authority.server, credentials, gateway_to, bridge.warn, self.sent_unmetered)
         async with AsyncExitStack() as stack:
             stack.callback(asyncio.create_task(proxy.serve(listener)).cancel)
             yield

@@ -1,6 +1,7 @@
 """Commands that hand their work to a service. It runs outside their processes, where `exec` cannot meter or stop it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -43,10 +44,22 @@ def handoff_in(argv: Sequence[str]) -> Handoff | None:
     for place, word in enumerate(argv[:2]):  # The first may be an interpreter, or sudo.
         program = PurePath(word).name
         words, remedy = _HANDOFFS.get(program, ((), ""))
-        for argument in argv[place + 1 :]:
-            if (name := argument.partition("=")[0]) in words:
+        for name in _flags_and_subcommands(argv[place + 1 :]):
+            if name in words:
                 return Handoff(f"{program} {name}", remedy)
     return None
+
+
+def _flags_and_subcommands(arguments: Sequence[str]) -> Iterator[str]:
+    """Not the words after the subcommand, which may be a prompt or a container's name."""
+    past_subcommand = False
+    for previous, argument in pairwise(["", *arguments]):
+        if argument.startswith("-"):
+            yield argument.partition("=")[0]
+        elif not past_subcommand:
+            yield argument
+            may_be_value = previous.startswith("-") and "=" not in previous
+            past_subcommand = not may_be_value and argument not in ("compose", "container")
 
 
 def refuse_handoff(argv: Sequence[str]) -> None:

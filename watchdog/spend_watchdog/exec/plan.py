@@ -11,6 +11,7 @@ from spend_watchdog.config.settings import Config
 from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.rules import WHOLE_RUN, Rule
 from spend_watchdog.core.units import HOUR, Measure
+from spend_watchdog.exec.agent_settings import hosts_in_settings
 from spend_watchdog.exec.descendants import DescendantsSettings
 from spend_watchdog.exec.environment import users_proxy
 from spend_watchdog.exec.hosts import Host
@@ -62,7 +63,9 @@ def config_for(flags: Flags, environment: Mapping[str, str], file: Path | None) 
     if flags.intercept and _has_socks_proxy(environment):
         cautions.append("only calls to the base URLs are metered, since exec cannot pass others on to a SOCKS proxy")
     elif flags.intercept:
-        sources[PROXY] = InterceptSettings(type="gateway", more_hosts=flags.hosts).model_copy(update=shared)
+        secure, plain = hosts_in_settings(environment)
+        proxy = InterceptSettings(type="gateway", more_hosts=flags.hosts + secure, plain_hosts=plain)
+        sources[PROXY] = proxy.model_copy(update=shared)
     if not flags.limits and not flags.time:
         cautions.append("no limit was given, so calls are only counted")
     rules: dict[str, Rule] = {

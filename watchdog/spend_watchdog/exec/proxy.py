@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import socket
 import ssl
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -44,8 +45,9 @@ class _Refused(Exception):
 class ConnectProxy:
     tls: ssl.SSLContext
     credentials: str  # Asked of a caller that cannot be traced to a process.
-    gateway_to: Callable[[Host], Awaitable[web.Server | None]]  # None for a host that is not metered.
+    gateway_to: Callable[[str, Host], Awaitable[web.Server | None]]  # By scheme and host. None: it is not metered.
     warn: Callable[[str, str], None]  # Takes a key and a text, and says each key once.
+    sent_unmetered: Counter[Host]  # Bytes.
     _trusted_for: set[Host] = field(default_factory=set)  # Some client has accepted the certificate for these.
 
     async def serve(self, listener: socket.socket) -> None:
@@ -84,14 +86,16 @@ class ConnectProxy:
 
     async def _connect(self, client: socket.socket, request: _Request) -> None:
         host = Host((request.url.raw_host or "").lower().removesuffix("."), request.url.port or 0)
+        gateway = await self.gateway_to(request.url.scheme, host)
         if request.method != "CONNECT":
-            await tunnel.splice(client, await tunnel.send_plain(request.method, request.url, request.headers))
-        elif gateway := await self.gateway_to(host):
+            far = await tunnel.send_plain(request.method, request.url, request.headers, gateway)
+        elif gateway:
             await self._decrypt(client, host, gateway)
+            return
         else:
             far = await tunnel.open_tunnel(request.url)
             _accept(client)
-            await tunnel.splice(client, far)
+        await tunnel.splice(client, far, lambda size: None if gateway else self.sent_unmetered.update({host: size}))
 
     async def _decrypt(self, client: socket.socket, host: Host, gateway: web.Server) -> None:
         _accept(client)

@@ -3,13 +3,14 @@
 import os
 import re
 import signal
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from spend_watchdog.config.settings import Config
+from spend_watchdog.core.charges import Charge
 from spend_watchdog.core.errors import Failure, Refusal
 from spend_watchdog.core.ports import Outcome, Sweep, Target
 from spend_watchdog.core.rules import Rule
@@ -34,6 +35,7 @@ _TICK = 0.1
 _LOOK_EVERY = 0.5
 _TIME_TO_FINISH = 2  # The answer that uses up a limit is paid for, and may be the last that the command needs.
 _WAIT_FOR_ALERTS = 20
+_SEVERAL_PROMPTS = 50_000  # Bytes. Downloads and telemetry seldom send one host this much.
 _CROSSED, _NOT_RUNNABLE, _NOT_FOUND = 3, 126, 127
 
 
@@ -78,6 +80,11 @@ def _environment(config: Config, gateways: Mapping[str, Gateway], folder: Path) 
         elif isinstance(settings := config.sources[name], GatewaySettings):
             environment[name] = base_url(settings, gateway.bind().getsockname()[1])
     return environment
+
+
+def _reworded(warning: str) -> str:
+    """The engine speaks to a daemon's owner. The user of `exec` has named no source, and has nothing to reload."""
+    return re.sub(r"^source \w+: ", "", warning).replace("the config and reload", "a file, and name that with -c")
 
 
 @dataclass
@@ -144,8 +151,21 @@ class _Session:
         self._last_look = self.runtime.monotonic()
         self.child.reap_orphans()
         self.note_handoffs(outside.running_handoffs())
-        # The user did not name the sources, so their names would mean nothing.
-        self.warn(re.sub(r"^source \w+: ", "", text) for text in snapshot(self.engine, running=True).warnings)
+        self.warn(self._unknown_providers())
+        self.warn(map(_reworded, snapshot(self.engine, running=True).warnings))
+
+    def _unknown_providers(self) -> Iterator[str]:
+        """An agent that is not held may never end, so the summary would come too late."""
+        for proxy in (gateway for gateway in self.gateways if isinstance(gateway, Interceptor)):
+            for host, size in dict(proxy.sent_unmetered).items():
+                if size > _SEVERAL_PROMPTS and not any(self._charges()):
+                    yield (
+                        f"no call has been metered, but the command is sending data to {host}. If that is its "
+                        "provider, it is not held: name it with --host, or in the agent's base URL variable"
+                    )
+
+    def _charges(self) -> Iterator[Charge]:
+        return (entry.charge for name in self.config.sources for entry in self.store.ledger.entries(name, 0))
 
     def _wait_for_stop(self, incident: Incident) -> None:
         self.engine.refuse_calls(incident.headline)
@@ -174,7 +194,7 @@ class _Session:
             self.terminal.say(f"NOT STOPPED: {survivor}")
 
     def _sum_up(self, took: float) -> None:
-        charges = [entry.charge for name in self.config.sources for entry in self.store.ledger.entries(name, 0)]
+        charges = list(self._charges())
         if not charges and not any(incident.rule in self.config.rules for incident in self.store.state.incidents):
             advice = "If the agent uses a provider that exec does not know, name it with --host"
             if PROXY not in self.config.sources:

@@ -5,6 +5,7 @@ Each variable names a file that replaces a client's own list. So each gets a cop
 
 import configparser
 import os
+import re
 import ssl
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -15,6 +16,7 @@ import certifi
 # These override the variables below, so they need the authority if the user has set them. Otherwise they stay unset,
 # since they would also override a certificate in a program's own config file.
 _EXTENDED_IF_SET = ("CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "CODEX_CA_CERTIFICATE")
+_CERTIFICATE = re.compile(rb"-----BEGIN ((?:TRUSTED )?CERTIFICATE)-----[^-]+-----END \1-----")
 
 
 def trusting(authority: bytes, environment: Mapping[str, str], folder: Path) -> dict[str, str]:
@@ -38,17 +40,18 @@ def trusting(authority: bytes, environment: Mapping[str, str], folder: Path) -> 
     variables = {}
     for name, paths in lists.items():
         file = folder / f"{name.lower()}.pem"
-        file.write_bytes(b"\n".join([*_contents(paths), authority]))
+        file.write_bytes(b"\n".join([*dict.fromkeys(_certificates(paths)), authority]))
         variables[name] = str(file)
     return variables
 
 
-def _contents(paths: Iterable[str]) -> Iterator[bytes]:
+def _certificates(paths: Iterable[str]) -> Iterator[bytes]:
+    """And nothing else in those files: one may hold a private key too, and every user can read the copy."""
     for path in (Path(os.path.expanduser(name)) for name in dict.fromkeys(paths) if name):
         # In a folder, OpenSSL reads the files that are named by a hash and a number.
         for file in sorted(path.glob("*.[0-9]")) if os.path.isdir(path) else [path]:
             with suppress(OSError):  # The command could not have read it either.
-                yield file.read_bytes()
+                yield from (match[0] for match in _CERTIFICATE.finditer(file.read_bytes()))
 
 
 def _pip_certificates(environment: Mapping[str, str]) -> Iterator[str]:

@@ -3,8 +3,8 @@
 import asyncio
 import socket
 from base64 import b64encode
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
 
 from yarl import URL
 
@@ -30,15 +30,26 @@ async def open_tunnel(url: URL) -> Streams:
         return reader, writer
 
 
-async def send_plain(method: str, url: URL, headers: list[str]) -> Streams:
-    """Sends the head of an http:// request. Some clients give those to HTTPS_PROXY too. Raises Failure."""
-    proxy = proxy_for(url)
+async def send_plain(
+    method: str, url: URL, headers: list[str], gateway: Callable[[], asyncio.BaseProtocol] | None
+) -> Streams:
+    """Sends the head of an http:// request, which some clients give to HTTPS_PROXY too. Raises Failure.
+
+    With a `gateway`, it goes there and not to the URL's host.
+    """
+    proxy = None if gateway else proxy_for(url)
     if not any(line.lower().startswith("upgrade:") for line in headers):
         # The client's next request may be for another host, so it has to come on a new connection.
         headers = [*(line for line in headers if not line.lower().startswith("connection:")), "Connection: close"]
-    async with _connecting(url, proxy) as (reader, writer):
+    async with nullcontext(await _pair_with(gateway)) if gateway else _connecting(url, proxy) as (reader, writer):
         writer.write(_head(f"{method} {url if proxy else url.raw_path_qs} HTTP/1.1", headers, proxy))
         return reader, writer
+
+
+async def _pair_with(server: Callable[[], asyncio.BaseProtocol]) -> Streams:
+    ours, theirs = socket.socketpair()
+    await asyncio.get_running_loop().connect_accepted_socket(server, theirs)
+    return await asyncio.open_connection(sock=ours)
 
 
 @asynccontextmanager
@@ -67,19 +78,20 @@ def basic(user: str, password: str) -> str:
     return "Basic " + b64encode(f"{user}:{password}".encode()).decode()
 
 
-async def splice(client: socket.socket, far: Streams) -> None:
-    """Until both sides have finished, or either has failed."""
+async def splice(client: socket.socket, far: Streams, sent: Callable[[int], None]) -> None:
+    """Until both sides have finished, or either has failed. `sent` is told the size of each piece from the client."""
     near = await asyncio.open_connection(sock=client)
     try:
-        await asyncio.gather(_copy(near[0], far[1]), _copy(far[0], near[1]))
+        await asyncio.gather(_copy(near[0], far[1], sent), _copy(far[0], near[1], lambda _: None))
     finally:
         near[1].close()
         far[1].close()
 
 
-async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, copied: Callable[[int], None]) -> None:
     with suppress(OSError):
         while chunk := await reader.read(_CHUNK):
+            copied(len(chunk))
             writer.write(chunk)
             await writer.drain()
         if writer.can_write_eof():
