@@ -120,7 +120,7 @@ _GEMINI_SETTINGS = {
     "security": {"auth": {"selectedType": "gemini-api-key"}, "folderTrust": {"enabled": False}},
     "privacy": {"usageStatisticsEnabled": False},
     "general": {"enableAutoUpdate": False},
-    "model": {"compressionThreshold": CONTEXT_WINDOW / 2**20},
+    "model": {"compressionThreshold": CONTEXT_WINDOW / 2**20, "disableLoopDetection": True},
 }
 GEMINI_CLI = Agent(
     title="Gemini CLI",

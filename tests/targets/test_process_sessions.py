@@ -12,10 +12,12 @@ import psutil
 import pytest
 
 from spend_watchdog.config.settings import Config
+from spend_watchdog.core.charges import labels
 from spend_watchdog.core.ports import Sweep
 from spend_watchdog.core.rules import UNLABELLED
 from spend_watchdog.host import processes, sessions
 from spend_watchdog.host.names import unique_label
+from spend_watchdog.sources.base.log_format import text_at
 from spend_watchdog.sources.claude_code import ClaudeCodeSettings
 from spend_watchdog.sources.codex import CodexSettings
 from spend_watchdog.targets.process import ProcessSettings
@@ -168,6 +170,14 @@ def test_with_no_link_every_agent_that_could_run_it_is_stopped(desk, service):
 def test_a_folder_that_is_no_path_widens_the_stop_only_to_the_selection(desk, project):
     agents, _ = {desk.agent(), desk.agent(folder=desk.other)}, desk.agent(name=f"editor_{desk.host.token}")
     assert desk.find(Sweep("session", "loop", {"service": "opencode", "project": project}, "otlp"))[0] == agents
+
+
+@pytest.mark.parametrize("name", ["two  spaces", "é\tß", "long" * 60], ids=["spaces", "tab", "long"])
+def test_a_folder_is_found_although_its_label_has_been_tidied(desk, name):
+    (folder := desk.other / name).mkdir()
+    runaway, _ = desk.agent(folder=folder), desk.agent()
+    seen = dict(labels(service="opencode", project=text_at({"cwd": str(folder)}, "cwd")))
+    assert desk.find(Sweep("session", "loop", seen, "otlp"))[0] == {runaway}
 
 
 def test_where_the_watchdog_may_not_look_it_stops_all_of_that_kind_and_says_so(desk, monkeypatch):

@@ -2,8 +2,10 @@
 
 import os
 import signal
+import sqlite3
+import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -11,15 +13,15 @@ import pytest
 
 from spend_watchdog.core.ports import Sweep
 from spend_watchdog.core.state import Hold
-from spend_watchdog.host import cgroups, processes, terminal
-from tests.support.host import eventually
-from tests.targets.test_process import stop, target
+from spend_watchdog.host import cgroups, processes, terminal, tree
+from tests.support.host import PROGRAM, eventually
+from tests.targets.test_process import needs_root, stop, target
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="only Linux can pause a process without its shell noticing")
 
 # It has threads, and takes keys one at a time. Its clock shows whether it runs.
 AGENT = """
-import os, signal, threading, time, tty
+import os, signal, sqlite3, threading, time, tty
 def tick():
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # Python handles it only in the main thread.
     while True:
@@ -27,11 +29,18 @@ def tick():
             clock.write(".")
         time.sleep(0.005)
 signal.signal(signal.SIGTERM, lambda *_: (open("saved", "w").close(), os._exit(0)))
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
 tty.setraw(0)
 with open("keys", "wb", buffering=0) as keys:
     threading.Thread(target=tick, daemon=True).start()
     while True:
-        keys.write(os.read(0, 100))
+        keys.write(key := os.read(0, 100))
+        if key in (b"w", b"W"):  # It writes to a database until it is continued after a pause, or for ever.
+            db = sqlite3.connect("shared.db", isolation_level=None)
+            db.executescript("PRAGMA journal_mode = WAL; BEGIN IMMEDIATE")
+            open("writing", "w").close()
+            signal.sigwait([signal.SIGCONT if key == b"w" else signal.SIGUSR1])
+            db.execute("COMMIT")
 """
 
 
@@ -130,6 +139,25 @@ def test_a_kill_after_the_pause_keeps_its_grace_and_gives_the_shell_nothing_to_r
     assert not any(os.path.exists(undo.get("freezer", "")) for _, undo in window.held)
 
 
+def test_a_write_to_a_shared_database_may_finish_so_that_other_sessions_are_not_locked_out(window, monkeypatch):
+    monkeypatch.setattr(tree, "_WAIT_FOR_WRITE", 30)
+    window.type("w")
+    eventually((window.folder / "writing").exists)
+    assert len(window.pause().stopped) == 1
+    assert not window.runs()
+    assert window.has_its_terminal()
+    with closing(sqlite3.connect(window.folder / "shared.db", timeout=0)) as db:
+        db.execute("BEGIN IMMEDIATE")
+
+
+@pytest.mark.parametrize("window", ["freezer"], indirect=True)
+def test_a_write_that_never_ends_does_not_escape_the_pause(window):
+    window.type("W")
+    eventually((window.folder / "writing").exists)
+    assert len(window.pause().stopped) == 1
+    assert not window.runs()
+
+
 @pytest.mark.parametrize("window", ["tracer"], indirect=True)
 def test_the_pause_holds_if_the_tracer_is_killed(window):
     window.pause()
@@ -165,3 +193,18 @@ def test_the_pause_holds_when_the_daemon_dies_and_resume_lifts_it_without_one(wi
     assert not window.runs()
     assert host.cli("resume", "burst").returncode == 0
     assert window.keys_up_to_escape() == b"\x1b"
+
+
+@needs_root
+@pytest.mark.skipif(not Path("/usr/bin/setpriv").exists(), reason="needs setpriv, to drop capabilities")
+@pytest.mark.parametrize("window", ["freezer"], indirect=True)
+def test_check_warns_when_the_watchdog_has_no_right_but_to_signal(window, host, cgroup):
+    cgroup.chmod(0o555)
+    host.configure(f"""
+        sources: {{log: {{type: usage-log, path: usage.jsonl}}}}
+        targets: {{agent: {{type: process, name: {host.agent}, action: pause}}}}
+        rules: {{burst: {{sources: log, spend: 50, within: 10m, stop: agent}}}}
+    """)
+    line = ["setpriv", "--bounding-set=-all,+kill,+dac_read_search", *PROGRAM, "check", "-c", str(host.config)]
+    output = subprocess.run(line, capture_output=True, text=True).stdout
+    assert f"a pause takes the terminal from {host.agent}[{window.agent}]" in output

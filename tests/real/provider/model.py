@@ -103,7 +103,8 @@ class Model:
     def _next_step(self, request: Request, tools: dict[str, Json], subagent: bool) -> tuple[Purpose, Step]:
         if COMPACTION_PROMPT.search(json.dumps(request.messages[-2:])):
             return "compaction", SUMMARY
-        if not tools.keys() & SHELL_TOOLS:  # Such as a call for a title.
+        # Such as a call for a title. Codex's has tools, but asks for an answer in JSON.
+        if not tools.keys() & SHELL_TOOLS or (request.body.get("text") or {}).get("format"):
             return "other", FINISH
         return "sub-agent" if subagent else "task", self.script.next_step(subagent=subagent)
 

@@ -1,6 +1,7 @@
 """This host's processes: a fresh table of them, and signals that cannot hit a reused pid."""
 
 import os
+import re
 import resource
 import signal
 import time
@@ -87,6 +88,14 @@ def boot_id() -> str:
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return ""
+
+
+def writing_to_a_database() -> set[int]:
+    """The pids that hold a write lock on a part of a file, as SQLite does during a transaction. Only Linux tells."""
+    with suppress(OSError):
+        locks = Path("/proc/locks").read_text()
+        return {int(pid) for pid in re.findall(r"^\d+: POSIX +\w+ +WRITE (\d+) \S+ \d+ \d+$", locks, re.M)}
+    return set()
 
 
 def allow_many_handles() -> None:

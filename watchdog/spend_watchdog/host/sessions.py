@@ -15,11 +15,13 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from spend_watchdog.core.charges import labels
 from spend_watchdog.host import processes
 from spend_watchdog.host.names import agent_of, label
 from spend_watchdog.host.processes import ProcessInfo
 
 _LONGEST_RECORD = 64 * 1024
+_LONGEST_FOLDER = 200  # No more than this is read from a log.
 _CODEX_LOG = re.compile(r"rollout-(?:[\d-]+T\d\d-\d\d-\d\d-)?(?P<session>.+)\.jsonl")
 # First arguments. With these, Claude Code runs no session, and the other agents run those of any folder.
 _CLAUDE_SERVICES = ("daemon", "--bg-pty-host", "--bg-spare", "agents", "attach", "logs", "mcp")
@@ -48,7 +50,10 @@ def choose(session: Session, members: Sequence[ProcessInfo], agents: Sequence[Pr
         server = next((proc for proc in procs if _subcommand(proc) in _SERVERS), None)
         if server is None:
             return Choice(procs)
-        return Choice(procs, f"the session runs in a shared server, {label(server)}, so all its sessions stop")
+        windows = "Their windows stay open, and a prompt typed in one is sent if the server runs again"
+        return Choice(
+            procs, f"the session runs in a shared server, {label(server)}, so all its sessions stop. {windows}"
+        )
     # Where links are kept, a process without one is starting or idle, and must not be taken for the session coming
     # back. But a session that has just spent may have lost its link: Claude Code's is a file that anyone can remove,
     # and if no Codex shows one, this version may keep none.
@@ -57,8 +62,7 @@ def choose(session: Session, members: Sequence[ProcessInfo], agents: Sequence[Pr
     suspects = [proc for proc in agents if proc.pid not in others and (links[proc] is None or may_be_lost)]
     if not (procs := [proc for proc in suspects if _may_run(proc, session)]):
         return Choice([])
-    folder = _real_folder(session)
-    in_one_folder = folder is not None and all(_folder_of(proc) == folder for proc in procs)
+    in_one_folder = all(_is_in_folder(proc, session) for proc in procs)
     scope = f"in {session.folder}" if in_one_folder else "that could be running it, in any folder"
     return Choice(procs, f"nothing links the session to one process, so this stops every {session.agent} {scope}")
 
@@ -91,25 +95,22 @@ def _may_run(proc: ProcessInfo, session: Session) -> bool:
             return False
     elif session.agent == "openclaw" or _subcommand(proc) in _SERVERS:  # OpenClaw works in folders of its own.
         return True
-    wanted, actual = _real_folder(session), _folder_of(proc)
     resumed_elsewhere = any(word.rpartition("=")[2] == session.id for word in proc.argv())
-    return wanted is None or actual is None or wanted == actual or resumed_elsewhere
+    return resumed_elsewhere or _is_in_folder(proc, session) is not False
 
 
 def _subcommand(proc: ProcessInfo) -> str:
     return next(iter(proc.argv()[1:]), "")
 
 
-def _real_folder(session: Session) -> str | None:
-    with suppress(ValueError):  # The agent wrote it, so it may be no path at all.
-        if session.folder and os.path.isabs(session.folder):
-            return os.path.realpath(session.folder)
-    return None
-
-
-def _folder_of(proc: ProcessInfo) -> str | None:
-    with suppress(psutil.Error, OSError):
-        return psutil.Process(proc.pid).cwd() or None
+def _is_in_folder(proc: ProcessInfo, session: Session) -> bool | None:
+    """None if either folder is unknown. The agent wrote the session's, so it may be no path at all."""
+    with suppress(psutil.Error, OSError, ValueError):
+        if session.folder and os.path.isabs(session.folder) and (own := psutil.Process(proc.pid).cwd()):
+            # The session's folder comes as a label, which is cut short and has no unusual characters.
+            return own == os.path.realpath(session.folder) or any(
+                value == session.folder for _, value in labels(whole=own, cut=own[:_LONGEST_FOLDER])
+            )
     return None
 
 

@@ -21,6 +21,7 @@ _FREEZE_FOR = 2
 _QUIET_ROUNDS = 5
 _WAIT_FOR_DEATH = 1
 _GRACE_RESCAN = 0.1
+_WAIT_FOR_WRITE = 0.3
 
 
 class Tree:
@@ -70,9 +71,7 @@ class Tree:
         end = time.monotonic() + grace
         frozen = self._freeze(cancelled, _discard_input)
         self._send(frozen, signal.SIGTERM)
-        self._send(frozen, signal.SIGCONT)
-        for proc in frozen:
-            terminal.thaw(proc)
+        self._continue(frozen)
         while (members := self.members()) and (left := end - time.monotonic()) > 0:
             if all(proc.key in self._refused for proc in members) or cancelled.wait(min(left, _GRACE_RESCAN)):
                 return
@@ -121,7 +120,15 @@ class Tree:
         def needs_no_signal(proc: ProcessInfo) -> bool:
             return proc.key in unnoticed or terminal.is_paused(proc)
 
-        for proc in self._freeze(cancelled, prepare, needs_no_signal):
+        paused = self._freeze(cancelled, prepare, needs_no_signal)
+        # An agent's sessions share a database. If one is paused while it writes, the others hang or fail.
+        end = time.monotonic() + _WAIT_FOR_WRITE
+        while (writers := _writers(paused)) and time.monotonic() < end:
+            self._finish_writing(writers)
+            unnoticed.difference_update(proc.key for proc in writers)
+            paused += self._freeze(cancelled, prepare, needs_no_signal)
+
+        for proc in {proc.key: proc for proc in paused}.values():
             if not processes.is_alive(proc):
                 continue
             # Unless it was refused, SIGSTOP takes hold before the process next runs its own code.
@@ -161,6 +168,17 @@ class Tree:
             self._send([proc for proc in due if not leave(proc)], signal.SIGSTOP)
         return list(frozen.values())
 
+    def _continue(self, procs: Sequence[ProcessInfo]) -> None:
+        self._send(procs, signal.SIGCONT)
+        for proc in procs:
+            terminal.thaw(proc)
+
+    def _finish_writing(self, procs: Sequence[ProcessInfo]) -> None:
+        self._continue(procs)
+        end = time.monotonic() + _WAIT_FOR_WRITE
+        while _writers(procs) and time.monotonic() < end:
+            time.sleep(0.001)
+
     def _send(self, procs: Sequence[ProcessInfo], number: int) -> None:
         for proc in procs:
             self._signalled[proc.key] = proc
@@ -174,6 +192,11 @@ class Tree:
 
 def not_permitted(proc: ProcessInfo) -> str:
     return f"not permitted, since it runs as uid {proc.uid()} and the watchdog lacks CAP_KILL"
+
+
+def _writers(procs: Iterable[ProcessInfo]) -> list[ProcessInfo]:
+    pids = processes.writing_to_a_database()
+    return [proc for proc in procs if proc.pid in pids]
 
 
 def _discard_input(procs: Iterable[ProcessInfo]) -> None:
