@@ -8,6 +8,7 @@ proxy under test share this machine's cores.
 
 import argparse
 import asyncio
+import io
 import json
 import os
 import re
@@ -93,7 +94,7 @@ def body(size=10_000, **fields):
 
 async def call(session, size=10_000, **options):
     """Its time, and the reply's headers."""
-    data, began = aiohttp.BytesPayload(body(size)), time.perf_counter()
+    data, began = body(size), time.perf_counter()
     async with session.post("chat/completions", data=data, **options) as reply:
         content = await reply.read()
     assert reply.status == 200, content
@@ -174,16 +175,11 @@ async def memory_with_open_streams(route):
 
 async def send_large_requests(route, **fields):
     async def send(session):
-        async def content():
-            yield data
+        data = io.BytesIO(body(30_000_000, **fields))
+        async with session.post("chat/completions", data=data) as reply:
+            content = await reply.read()
+        assert reply.status == 200, content
 
-        async with session.post(
-            "chat/completions", data=content(), headers={"Content-Length": str(len(data))}
-        ) as reply:
-            assert reply.status == 200, await reply.read()
-            await reply.read()
-
-    data = body(30_000_000, **fields).replace(b'"messages"', b'"padding"')  # With no turn, they are no repeats.
     async with route.client() as session:
         await asyncio.gather(*(send(session) for _ in range(10)))
 

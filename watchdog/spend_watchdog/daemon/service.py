@@ -47,6 +47,7 @@ log = logging.getLogger(__name__)
 _TICK = 0.25  # While an incident is open or an alert waits.
 _IDLE_TICK = 1
 _PUBLISH_EVERY = 0.1
+_CROWD, _PUBLISH_A_CROWD_EVERY = 2000, 0.5  # A snapshot searches all of a rule's groups for the highest.
 _LOAD_DEADLINE = 60
 _LOOK_EVERY = 1  # At the config file, under `--watch-config`.
 _HANDOVER_WAIT = 3  # For jobs under way. After that the next engine does them again.
@@ -120,7 +121,7 @@ class Service:
         runtime, state, inbox = self._runtime, self._store.state, self._listeners.inbox
         control = Control(self._config.state_dir, inbox)
         inbox.take_now = partial(runtime.while_idle, self._admit)
-        published, passed, tick = float("-inf"), float("-inf"), 0.0
+        published, passed, pause, tick = float("-inf"), float("-inf"), 0.0, 0.0
         while not self._ending:
             self._engine.shielded(partial(runtime.turn, tick))
             if inbox and runtime.monotonic() < passed + PASS_EVERY and self._admit():
@@ -136,13 +137,15 @@ class Service:
             for step in (control.take_requests, self._engine.step, self._heartbeat.step):
                 self._engine.shielded(step)
             tick = _TICK if state.incidents or state.outbox or state.holds or self._next else _IDLE_TICK
-            if control.replies or runtime.monotonic() >= published + _PUBLISH_EVERY:
+            if control.replies or runtime.monotonic() >= published + pause:
                 self._publish(control)
+                groups = sum(len(meter.values) for meter in self._engine.context.totals.meters.values())
+                pause = _PUBLISH_A_CROWD_EVERY if groups > _CROWD else _PUBLISH_EVERY
                 # Only a finished pass feeds systemd's watchdog, so a hung loop is restarted.
                 self._notifier.send("WATCHDOG=1" if published > 0 else "READY=1\nWATCHDOG=1")
                 published = runtime.monotonic()
             else:
-                tick = _PUBLISH_EVERY
+                tick = min(tick, pause)
             if self._engine.is_behind:
                 tick = 0
 

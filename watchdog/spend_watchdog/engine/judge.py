@@ -18,6 +18,7 @@ from spend_watchdog.engine.polling import Poller
 # taken in turns, so that a pass costs the same however many there are.
 _MOST_CHANGED = 500
 _MOST_QUIET = 100
+_CROWD_PAUSE = 0.2  # Between those turns, if many wait for one. A busy gateway makes passes much more often.
 # A value that hovers around a warning level is warned of once, until it falls to this share of that level.
 _WARN_AGAIN_BELOW = 0.8
 # A sliding window lets a retrying agent through now and then. That is one incident, until there is room for this long.
@@ -43,6 +44,7 @@ class Judge:
         self._used_up_at: dict[str, float] = {}  # By rule, while its leeway runs.
         self._full_at: dict[int, float] = {}  # By incident: when its refused call last did not fit.
         self._turns: dict[str, list[str]] = {}  # By rule: the quiet groups that have yet to have their turn.
+        self._last_turn: dict[str, float] = {}  # By rule.
         self._untold = {name: _Untold() for name in context.config.rules}
         self._tripped: set[Subject] = set()  # Since the last step, of those that had been warned of.
 
@@ -156,6 +158,10 @@ class Judge:
         changed = list(islice(meter.changed, _MOST_CHANGED))
         for group in changed:
             del meter.changed[group]
+        now = self._context.runtime.monotonic()
+        if len(self._turns[name]) > _MOST_QUIET and now < self._last_turn.get(name, -_CROWD_PAUSE) + _CROWD_PAUSE:
+            return changed
+        self._last_turn[name] = now
         quiet = [self._turns[name].pop() for _ in self._turns[name][:_MOST_QUIET]]
         return list(dict.fromkeys([*changed, *quiet]))
 

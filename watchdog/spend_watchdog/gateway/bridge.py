@@ -31,6 +31,7 @@ class Bridge:
         self._lingering: asyncio.Handle | None = None
         self._flushing = False
         self._pass_due = False
+        self._unsettled = 0
 
     @property
     def dry_run(self) -> bool:
@@ -40,20 +41,21 @@ class Bridge:
         """Wait for the call's turn. The ticket must then be settled."""
         answer: asyncio.Future[str | None] = asyncio.Future()
         ticket = Ticket(call, on_this_loop(partial(_resolve, answer)))
-        self._ask(ticket)
+        self._open(ticket)
         try:
             refusal = await answer
         except asyncio.CancelledError:
             self.settle(ticket, None)
             raise
         if refusal:
+            self._unsettled -= 1
             raise errors.exhausted(refusal)
         return ticket
 
     def book(self, call: Call, refused: Callable[[str], None]) -> Ticket:
         """For a call that is already under way. The ticket must be settled, whether or not it is refused."""
         ticket = Ticket(call, on_this_loop(lambda refusal: refused(refusal) if refusal else None), under_way=True)
-        self._ask(ticket)
+        self._open(ticket)
         return ticket
 
     def watch(self, watch: Watch) -> None:
@@ -64,7 +66,8 @@ class Bridge:
 
     async def budget(self, call: Call) -> dict[str, Any]:
         answer: asyncio.Future[dict[str, Any]] = asyncio.Future()
-        self._ask(BudgetQuery(call, on_this_loop(partial(_resolve, answer))))
+        self._inbox.send(BudgetQuery(call, on_this_loop(partial(_resolve, answer))), wake=False)
+        self.flush()
         return await answer
 
     async def give_way(self) -> None:
@@ -73,6 +76,7 @@ class Bridge:
             await asyncio.sleep(0.02)
 
     def settle(self, ticket: Ticket, settlement: Settlement | None) -> None:
+        self._unsettled -= 1
         self._tell(Settled(ticket, settlement))
 
     def warn(self, key: str, text: str) -> None:
@@ -84,9 +88,13 @@ class Bridge:
             self._flushing = True
             asyncio.get_running_loop().call_soon(self._deliver)
 
-    def _ask(self, message: object) -> None:
-        self._inbox.send(message, wake=False)
-        self.flush()
+    def _open(self, ticket: Ticket) -> None:
+        self._unsettled += 1
+        self._inbox.send(ticket, wake=False)
+        if self._unsettled == 1:  # There is no other call to share a commit with.
+            self._deliver()
+        else:
+            self.flush()
 
     def _tell(self, message: object) -> None:
         self._inbox.send(message, wake=False)
