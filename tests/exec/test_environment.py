@@ -46,6 +46,16 @@ def test_a_socks_proxy_is_left_in_place_with_a_warning():
     assert "SOCKS" in config.cautions[0]
 
 
+def test_on_a_read_only_disk_the_base_urls_are_still_metered(monkeypatch):
+    def no_folder():
+        raise FileNotFoundError
+
+    monkeypatch.setattr("tempfile.gettempdir", no_folder)
+    config = config_for(Flags({"spend": 1}), {}, None)
+    assert list(config.sources) == ["OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"]
+    assert "Set TMPDIR" in config.cautions[0]
+
+
 @pytest.mark.parametrize("typed", ["llm.example:8443", "LLM.example.:8443", "https://llm.example:8443/v1"])
 def test_a_host_is_read_as_people_type_it(typed):
     assert parse_host(typed) == Host("llm.example", 8443)

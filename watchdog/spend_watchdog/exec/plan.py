@@ -1,5 +1,6 @@
 """The config that `exec` makes from its flags and its environment."""
 
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -60,8 +61,8 @@ def config_for(flags: Flags, environment: Mapping[str, str], file: Path | None) 
             given.setdefault(dialect.variables[0], next(iter(given.values()), dialect.upstream))
         sources |= {name: _gateway(name, api, url, shared) for name, url in given.items()}
     cautions = []
-    if flags.intercept and _has_socks_proxy(environment):
-        cautions.append("only calls to the base URLs are metered, since exec cannot pass others on to a SOCKS proxy")
+    if flags.intercept and (obstacle := _why_no_proxy(environment)):
+        cautions.append(f"only calls to the base URLs are metered, since {obstacle}")
     elif flags.intercept:
         secure, plain = hosts_in_settings(environment)
         proxy = InterceptSettings(type="gateway", more_hosts=flags.hosts + secure, plain_hosts=plain)
@@ -84,8 +85,14 @@ def config_for(flags: Flags, environment: Mapping[str, str], file: Path | None) 
     return replace(config, sources=sources, rules=rules, targets=targets, cautions=tuple(cautions))
 
 
-def _has_socks_proxy(environment: Mapping[str, str]) -> bool:
-    return any(users_proxy(scheme, environment).lower().startswith("socks") for scheme in ("https", "http"))
+def _why_no_proxy(environment: Mapping[str, str]) -> str | None:
+    if any(users_proxy(scheme, environment).lower().startswith("socks") for scheme in ("https", "http")):
+        return "exec cannot pass others on to a SOCKS proxy"
+    try:
+        tempfile.gettempdir()
+    except OSError:
+        return "no temporary folder can take the certificates for others. Set TMPDIR"
+    return None
 
 
 def _gateway(variable: str, api: str, url: str, shared: Mapping[str, object]) -> GatewaySettings:

@@ -4,14 +4,14 @@ import os
 import re
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Charge
-from spend_watchdog.core.errors import Failure, Refusal
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Outcome, Sweep, Target
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.state import Incident
@@ -49,7 +49,8 @@ def run(config: Config, flags: Flags, argv: Sequence[str]) -> int:
     engine.inbox.take_now = lambda: runtime.while_idle(engine.admit)
     sources = {name: listeners.build(name, settings, config) for name, settings in config.sources.items()}
     gateways = {name: source for name, source in sources.items() if isinstance(source, Gateway)}
-    with closing(runtime), closing(engine), _certificate_folder(config) as folder:
+    certificates = TemporaryDirectory(prefix="spend-watchdog-") if PROXY in config.sources else nullcontext("")
+    with closing(runtime), closing(engine), certificates as folder:
         # The command starts up while the gateways do, and its first call waits in their backlog.
         environment = _environment(config, gateways, Path(folder))
         session = _Session(config, engine, store, runtime, child, terminal, target, list(gateways.values()))
@@ -62,13 +63,6 @@ def run(config: Config, flags: Flags, argv: Sequence[str]) -> int:
             terminal.say(f"cannot run {argv[0]}: {error.strerror}")
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
         return session.watch(flags.time)
-
-
-def _certificate_folder(config: Config) -> AbstractContextManager[str]:
-    try:
-        return TemporaryDirectory(prefix="spend-watchdog-") if PROXY in config.sources else nullcontext("")
-    except OSError:
-        raise Refusal("no temporary folder can take the certificates. Set TMPDIR, or add --no-intercept") from None
 
 
 def _environment(config: Config, gateways: Mapping[str, Gateway], folder: Path) -> dict[str, str]:
