@@ -11,6 +11,7 @@ from tests.real.agents import AGENTS, PROGRAMS
 from tests.real.provider.model import Model
 from tests.real.provider.server import Provider
 from tests.real.sandbox import Sandbox, why_unavailable
+from tests.real.servers import downloads
 
 
 @pytest.fixture(scope="session")
@@ -26,6 +27,12 @@ def cache():
 def installed(cache):
     """The PATH folders of each program. Made once, before any test's home folder hides the user's npm settings."""
     return {agent.program: agent.package.install(cache, agent.program) for agent in PROGRAMS}
+
+
+@pytest.fixture(scope="session")
+def compose(cache):
+    """Docker Compose. Fetched before any test's environment hides the user's proxy."""
+    return downloads.kubernetes(cache) / "bin/docker-compose"
 
 
 @pytest.fixture

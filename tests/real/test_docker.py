@@ -1,11 +1,11 @@
 """`type: docker` under the real daemon, against real Docker and real Podman."""
 
 import json
+import secrets
 from contextlib import closing
 
 import pytest
 
-from tests.real.servers import downloads
 from tests.real.servers.engines import Engine
 from tests.real.servers.private import Watchdog
 from tests.support.host import eventually
@@ -29,11 +29,6 @@ def engine(running_engine):
 def watchdog(engine, tmp_path):
     with closing(Watchdog(engine.private, tmp_path)) as made:
         yield made
-
-
-@pytest.fixture
-def compose(cache):
-    return downloads.kubernetes(cache) / "bin/docker-compose"
 
 
 def trip(watchdog, rule="", **settings):
@@ -110,3 +105,14 @@ def test_a_stop_holds_against_compose_up_and_a_restart_of_docker(engine, watchdo
 
     watchdog.resume()
     assert (engine.state("team-agent-1"), engine.policy("team-agent-1")[0]) == ("exited", "always")
+
+
+@only_docker
+def test_a_process_target_that_a_restart_policy_undoes_fails_and_points_to_this_one(engine, watchdog):
+    seconds = f"600.{secrets.randbelow(10**9)}"
+    engine.launch("agent", "--restart=always", command=["sleep", seconds])
+    watchdog.configure({"type": "process", "match": f"^sleep {seconds}$"})
+    watchdog.start()
+    watchdog.spend()
+    [problem] = watchdog.until_target("failed")["problems"]
+    assert ("keeps coming back" in problem, "docker" in problem) == (True, True)

@@ -1,17 +1,26 @@
 """`type: kubernetes` under the real daemon, against a real control plane, with no rights but the chart's own."""
 
 import json
+import sys
+import time
 from contextlib import closing
 
 import pytest
 
-from tests.real.servers.cluster import NODE, Cluster, Namespace
-from tests.real.servers.private import PATIENCE, Watchdog
+from tests.real.servers.cluster import CHART, NODE, ChartPod, Cluster, Namespace
+from tests.real.servers.private import PATIENCE, SLACK_URL, Watchdog, end
+from tests.support import otlp
 from tests.support.host import eventually
 from tests.support.manifests import cronjob, daemonset, deployment, job, pod, statefulset
 
 AI = {"team": "ai"}
 NOTE = "spend-watchdog/stopped-from"
+# GETs the URL that is its argument, or POSTs its input there.
+FETCH = """
+import sys, urllib.request as web
+headers = {"Authorization": "Bearer dummy-token", "Content-Type": "application/json"}
+web.urlopen(web.Request(sys.argv[1], sys.stdin.buffer.read() or None, headers))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -86,8 +95,9 @@ def test_a_stop_holds_against_apply_and_helm_upgrade_and_a_resume_gives_the_firs
     trip(watchdog, space, names=["deployment/web", "deployment/charted"])
 
     space.apply(deployment("web", AI, 1))
-    space.helm("upgrade", "agent", chart.parent, "--force-conflicts")
-    watchdog.until_target("stopped", count=4)
+    space.helm("upgrade", "agent", chart.parent, "--force-conflicts")  # Or Helm 4 would refuse to undo the stop.
+    for name in ("web", "charted"):  # Made, stopped, deployed again and stopped again.
+        eventually(lambda name=name: space.get(f"deployment/{name}")["metadata"]["generation"] >= 4, PATIENCE)
     assert sizes(space) == {"web": 0, "charted": 0, "web-2": 1}
 
     watchdog.resume()
@@ -149,3 +159,38 @@ def test_a_missing_right_or_name_is_a_fault_before_any_trip(space, watchdog):
     missing, refused = eventually(lambda: len(faults := watchdog.check()["faults"]) == 2 and faults, PATIENCE)
     assert missing == f"there is no deployment/wbe in namespace {space.name}"
     assert refused.startswith("deployment/web: Kubernetes answered HTTP 403")
+
+
+def test_the_charts_example_guards_another_namespace_and_takes_an_upgrade_without_a_restart(cluster, space, tmp_path):
+    private, own, guarded = cluster.private, "spend-watchdog", {"spend-watchdog": "guarded"}
+    space.apply(deployment("one", guarded | {"app": "one"}, 3), deployment("two", guarded | {"app": "one-more"}, 2))
+    cluster.admin("kubectl", "create", "namespace", own)
+    cluster.admin("kubectl", "label", "namespace", own, "pod-security.kubernetes.io/enforce=restricted")
+    secrets = ["--from-literal=OTLP_TOKEN=dummy-token", f"--from-literal=SLACK_WEBHOOK_URL={SLACK_URL}"]
+    cluster.admin("kubectl", "-n", own, "create", "secret", "generic", own, *secrets)
+    values = ["--values", CHART.parent / "example-values.yaml", f"--set=config.targets.agents.namespace={space.name}"]
+    cluster.admin("helm", "install", own, CHART, "-n", own, *values)
+    can_i = ["auth", "can-i", "--list", "--no-headers", f"--as=system:serviceaccount:{own}:{own}"]
+    granted = set(space.kubectl(*can_i).split()) - set(cluster.admin("kubectl", "-n", own, *can_i).split())
+    kinds = {"deployments.apps", "statefulsets.apps", "replicasets.apps", "cronjobs.batch", "jobs.batch", "pods"}
+    assert granted == kinds | {"[list", "[list]", "patch]", "delete]"}
+
+    said, pod = private.slack(), ChartPod(cluster, own, tmp_path)
+    daemon = private.start(log := tmp_path / "daemon.log", *pod.program, "run", "--watch-config")
+    try:
+        health = [sys.executable, "-c", FETCH, "http://127.0.0.1:9464/healthz"]
+        eventually(lambda: daemon.poll() is not None or private.attempt(*health).returncode == 0, PATIENCE)
+        cluster.admin("helm", "upgrade", own, CHART, "-n", own, *values, "--set=config.mode=enforce")
+        assert cluster.admin("kubectl", "-n", own, "get", "deploy", own, "-o=jsonpath={.metadata.generation}") == "1"
+        pod.sync()
+        eventually(lambda: daemon.poll() is not None or "reloaded" in log.read_text().lower(), PATIENCE)
+        path, report = otlp.logs(otlp.claude(time.time(), 60), service="one")
+        private.run(sys.executable, "-c", FETCH, f"http://127.0.0.1:4318{path}", input=json.dumps(report))
+
+        resume = f"kubectl -n {own} exec deploy/{own} -- spend-watchdog resume burst"
+        eventually(lambda: resume in said() and sizes(space) == {"one": 0, "two": 2}, PATIENCE)
+        assert "Restored: deployment/one" in private.run(*pod.program, "resume", "burst")
+        assert sizes(space) == {"one": 3, "two": 2}
+    finally:
+        end(daemon, 9)
+        print(log.read_text(), said())

@@ -1,21 +1,27 @@
 """A Kubernetes control plane. It has no kubelet: a pod that is bound to its one Node ends when a test says so."""
 
+import base64
 import json
 import secrets
 from pathlib import Path
 
 from tests.real.servers import downloads
-from tests.real.servers.private import Private
-from tests.support.host import eventually
+from tests.real.servers.private import PATIENCE, Private
+from tests.support.host import PROGRAM, eventually
 
 CHART = downloads.ROOT / "deploy/helm/spend-watchdog"
 NODE = "node-1"
+ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+# Takes the first argument as its host name, and mounts each pair of folders before the --. Then becomes the command.
+ENTER_POD = """hostname "$1"; shift
+while [ "$1" != -- ]; do mkdir -p "$2"; mount --bind "$1" "$2"; shift 2; done; shift; exec "$@"
+"""
 
 
 class Cluster:
     def __init__(self, cache: Path, folder: Path) -> None:
         self.private = Private(folder, [downloads.kubernetes(cache) / "bin"])
-        self._admin = ["env", f"KUBECONFIG={folder / 'admin.kubeconfig'}"]
+        self.as_admin = ["env", f"KUBECONFIG={folder / 'admin.kubeconfig'}"]
         self.private.env["KUBECONFIG"] = str(folder / "admin.kubeconfig")
         try:
             self.private.serve("kubernetes", ready=["kubectl", "get", "serviceaccount", "default"])
@@ -31,7 +37,7 @@ class Cluster:
         self.private.close()
 
     def admin(self, *words, **options) -> str:
-        return self.private.run(*self._admin, *words, **options)
+        return self.private.run(*self.as_admin, *words, **options)
 
 
 class Namespace:
@@ -69,3 +75,42 @@ class Namespace:
 
     def pods(self, selector: str) -> list[dict]:
         return json.loads(self.kubectl("get", "pods", "--selector", selector, "--output=json"))["items"]
+
+
+class ChartPod:
+    """Does for the chart's pod what a kubelet would, but with this checkout's program in the place of the image."""
+
+    def __init__(self, cluster: Cluster, namespace: str, folder: Path) -> None:
+        self._kubectl = lambda *words: cluster.admin("kubectl", "--namespace", namespace, *words)
+        [self.body] = eventually(lambda: self._get("pods")["items"], PATIENCE)
+        self._folder, spec = folder, self.body["spec"]
+        [container] = spec["containers"]
+        mounts = {mount["mountPath"]: folder / mount["name"] for mount in container["volumeMounts"]}
+        for source in mounts.values():
+            source.mkdir()
+        self.sync()
+        (mounts[ACCOUNT] / "token").write_text(self._kubectl("create", "token", spec["serviceAccountName"]))
+        (mounts[ACCOUNT] / "ca.crt").write_text((cluster.private.folder / "server.crt").read_text())
+        (mounts[ACCOUNT] / "namespace").write_text(namespace)
+        del mounts["/tmp"]  # The test's own files are there.
+        env = [f"{variable['name']}={variable['value']}" for variable in container["env"]]
+        env += ["KUBERNETES_SERVICE_HOST=127.0.0.1", "KUBERNETES_SERVICE_PORT=6443"]
+        enter = ["unshare", "--mount", "--uts", "sh", "-ec", ENTER_POD, "sh", self.body["metadata"]["name"]]
+        pairs = [path for target, source in mounts.items() for path in (source, target)]
+        self.program = [*enter, *pairs, "--", "env", *env, *PROGRAM]
+
+    def sync(self) -> None:
+        """Brings the files of its ConfigMap and its Secret up to date."""
+        for volume in self.body["spec"]["volumes"]:
+            files = {}
+            if "configMap" in volume:
+                files = self._get(f"configmap/{volume['configMap']['name']}")["data"]
+            elif "secret" in volume:
+                encoded = self._get(f"secret/{volume['secret']['secretName']}")["data"]
+                files = {name: base64.b64decode(value).decode() for name, value in encoded.items()}
+            for name, text in files.items():
+                (new := self._folder / "new").write_text(text)
+                new.replace(self._folder / volume["name"] / name)
+
+    def _get(self, name: str) -> dict:
+        return json.loads(self._kubectl("get", name, "--output=json"))

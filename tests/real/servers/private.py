@@ -8,7 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +22,19 @@ NAMESPACES = ["--mount", "--pid", "--net", "--uts", "--ipc", "--cgroup"]
 PATIENCE = 120  # For busy machines. It measures nothing.
 # Moves this shell to each cgroup before the --, and then becomes the command after it.
 JOIN_CGROUPS = 'while [ "$1" != -- ]; do echo $$ > "$1/cgroup.procs"; shift; done; shift; exec "$@"'
+SLACK_URL = "http://127.0.0.1:8099/hook"
+SLACK = """
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+class Webhook(BaseHTTPRequestHandler):
+    def do_POST(self):
+        print(self.rfile.read(int(self.headers["Content-Length"])).decode(), flush=True)
+        self.wfile.write(b"HTTP/1.0 200 OK\\r\\n\\r\\nok")
+
+server = HTTPServer(("127.0.0.1", 8099), Webhook)
+print("ready", flush=True)
+server.serve_forever()
+"""
 
 
 class Private:
@@ -82,6 +95,12 @@ class Private:
         eventually(lambda: server.poll() is not None or self.attempt(*ready).returncode == 0, PATIENCE)
         assert server.poll() is None, log.read_text()
         return server
+
+    def slack(self) -> Callable[[], str]:
+        """Starts a webhook at `SLACK_URL`. Gives a way to read all that has been posted to it."""
+        self.start(log := self.folder / "slack.log", sys.executable, "-c", SLACK)
+        eventually(log.read_text, PATIENCE)
+        return log.read_text
 
 
 def end(process: subprocess.Popen, signal: int) -> None:
