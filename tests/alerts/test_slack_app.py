@@ -79,8 +79,8 @@ class Night:
 @pytest.fixture
 def night(world, slack, monkeypatch):
     monkeypatch.setattr(children, "call", lambda deadline, function, *args: function(*args))
-    monkeypatch.setattr(slack_socket, "_SHORTEST_PAUSE", 0.01)
-    monkeypatch.setattr(slack_socket, "_PAUSE_IF_REFUSED", 0.01)
+    for pause in ("_SHORTEST_PAUSE", "_LONGEST_PAUSE", "_PAUSE_IF_REFUSED"):
+        monkeypatch.setattr(slack_socket, pause, 0.02)
     made = Night(world, slack)
     yield made
     made.end()
@@ -249,10 +249,12 @@ def test_a_press_works_during_and_after_a_refresh_and_after_a_dropped_socket(wor
     eventually(lambda: len(slack.sockets) == 2)
     night.press(trip, "Resume")
     assert world.status()["warnings"] == world.status()["faults"] == []
+    eventually(lambda: slack.sockets[0].closed)
+    slack.other_sockets = 1  # As if it had yet to notice the loss.
     slack.drop()
     eventually(lambda: len(slack.sockets) == 3)
     night.press(night.spend(60), "Resume")
-    assert world.workers.up == {"w1": True}
+    assert (world.workers.up, world.status()["warnings"]) == ({"w1": True}, [])
 
 
 @pytest.mark.parametrize(

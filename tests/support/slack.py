@@ -27,6 +27,7 @@ class Slack:
         self.refusal = None  # An error for `apps.connections.open` to give.
         self.handshake_status = None
         self.other_sockets = 0
+        self._open_sockets = set()
         self._ids = count(1)
         self._loop = asyncio.new_event_loop()
         Thread(target=self._loop.run_forever, daemon=True).start()
@@ -116,10 +117,12 @@ class Slack:
         link = web.WebSocketResponse()
         await link.prepare(request)
         link.cut = request.transport.abort
-        connections = 1 + self.other_sockets + sum(not other.closed for other in self.sockets)
+        connections = 1 + self.other_sockets + len(self._open_sockets)
+        self._open_sockets.add(link)
         await link.send_json({"type": "hello", "num_connections": connections})
         self.sockets.append(link)
         async for frame in link:
             if frame.type == web.WSMsgType.TEXT:
                 self.acks.append(json.loads(frame.data)["envelope_id"])
+        self._open_sockets.discard(link)
         return link

@@ -54,6 +54,7 @@ class Socket:
         self._closed: Future[None] = Future()
         self._readers: set[asyncio.Task[None]] = set()
         self._seen: deque[str] = deque(maxlen=_REMEMBERED)  # Envelopes.
+        self._was_lost = False  # The last socket ended without notice, so Slack may still count it.
         self.health: Finding | None = None
         spawn(lambda: attempt(lambda: http.run(self._run())))
 
@@ -112,7 +113,7 @@ class Socket:
                     continue
                 if frame.type == "hello":
                     greeted.set()
-                    self._note(_greeting(others=frame.num_connections - len(self._readers)))
+                    self._note(_greeting(others=frame.num_connections - len(self._readers) - self._was_lost))
                 elif frame.type == "disconnect":
                     retired.set()
                 elif frame.envelope_id:
@@ -123,6 +124,7 @@ class Socket:
         except (OSError, aiohttp.ClientError):
             pass  # The next socket is on its way, and says so if it fails.
         finally:
+            self._was_lost = not retired.is_set()
             retired.set()
             await socket.close()
 
