@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
@@ -22,9 +23,11 @@ from spend_watchdog.sources.base.port import LOOPBACK, Address
 from spend_watchdog.sources.gateway import GatewaySettings
 
 TARGET = "agent"
+TARGET_IN_HASTE = "agent, in haste"  # For one that is spending unmetered, and so gets little grace.
 PROXY = "HTTPS_PROXY"
 
 _REPEATS_WITHIN = HOUR
+_HASTY_GRACE = 0.25
 
 
 @dataclass(frozen=True)
@@ -81,8 +84,21 @@ def config_for(flags: Flags, environment: Mapping[str, str], file: Path | None) 
         )
         for measure, limit in flags.limits.items()
     }
-    targets = {TARGET: DescendantsSettings.model_construct(type="process", grace=flags.grace)}
+    graces = {TARGET: flags.grace, TARGET_IN_HASTE: min(flags.grace, _HASTY_GRACE)}
+    targets = {name: DescendantsSettings.model_construct(type="process", grace=grace) for name, grace in graces.items()}
     return replace(config, sources=sources, rules=rules, targets=targets, cautions=tuple(cautions))
+
+
+def provider_hosts(config: Config) -> list[Host]:
+    """Where a call costs money: the hosts that the proxy meters, even if it is off, and those behind the base URLs."""
+    hosts = list(InterceptSettings(type="gateway").hosts())
+    for settings in config.sources.values():
+        if isinstance(settings, InterceptSettings):
+            hosts += settings.more_hosts
+        elif isinstance(settings, GatewaySettings):
+            url = urlsplit(settings.base_url)
+            hosts.append(Host(url.hostname or "", url.port or (80 if url.scheme == "http" else 443)))
+    return list(dict.fromkeys(hosts))
 
 
 def _why_no_proxy(environment: Mapping[str, str]) -> str | None:

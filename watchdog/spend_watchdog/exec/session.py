@@ -23,10 +23,11 @@ from spend_watchdog.engine import messages
 from spend_watchdog.engine.engine import Engine
 from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.exec import outside
+from spend_watchdog.exec.bypass import BypassWatch
 from spend_watchdog.exec.child import Child
 from spend_watchdog.exec.environment import base_url, round_users_proxy
 from spend_watchdog.exec.intercept import Interceptor
-from spend_watchdog.exec.plan import PROXY, TARGET, Flags
+from spend_watchdog.exec.plan import PROXY, TARGET, TARGET_IN_HASTE, Flags, provider_hosts
 from spend_watchdog.exec.terminal import Terminal
 from spend_watchdog.sources.gateway import Gateway, GatewaySettings
 from spend_watchdog.store.store import Store
@@ -53,16 +54,24 @@ def run(config: Config, flags: Flags, argv: Sequence[str]) -> int:
     with closing(runtime), closing(engine), certificates as folder:
         # The command starts up while the gateways do, and its first call waits in their backlog.
         environment = _environment(config, gateways, Path(folder))
-        session = _Session(config, engine, store, runtime, child, terminal, target, list(gateways.values()))
+        bypass = BypassWatch(provider_hosts(config), lambda: _pids(target))
+        session = _Session(
+            config, engine, store, runtime, child, terminal, target, list(gateways.values()), bypass, flags.strict
+        )
         session.warn(config.cautions)
         session.note_handoffs(filter(None, [outside.handoff_in(argv)]))
         terminal.save()
+        bypass.start()
         try:
             child.start(argv, environment, runtime.post)
         except OSError as error:
             terminal.say(f"cannot run {argv[0]}: {error.strerror}")
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
         return session.watch(flags.time)
+
+
+def _pids(target: Target) -> list[int]:
+    return [resource.detail.pid for resource in target.find(Sweep()).resources]
 
 
 def _environment(config: Config, gateways: Mapping[str, Gateway], folder: Path) -> dict[str, str]:
@@ -91,6 +100,8 @@ class _Session:
     terminal: Terminal
     target: Target
     gateways: list[Gateway]
+    bypass: BypassWatch
+    strict: bool
     _last_look: float = 0
     _warned: set[str] = field(default_factory=set)
     _handoffs: set[outside.Handoff] = field(default_factory=set)
@@ -101,6 +112,8 @@ class _Session:
         self.engine.start()
         self._until(lambda: self.child.status is not None or bool(incidents) or self.runtime.monotonic() >= deadline)
         self.engine.refuse_calls("the command has ended")
+        self.bypass.finish()
+        self._heed_bypasses()
         self.engine.step()
         if not incidents and self.child.status is None:
             clock = Rule("time", (), "calls", 0, stop=(TARGET,))
@@ -136,9 +149,18 @@ class _Session:
 
     def _turn(self, timeout: float) -> None:
         self.runtime.turn(timeout)
+        self._heed_bypasses()
         self.engine.step()
         if self.runtime.monotonic() > self._last_look + _LOOK_EVERY:
             self._look_around()
+
+    def _heed_bypasses(self) -> None:
+        found = self.bypass.bypasses[:]
+        if found and self.strict and not self.store.state.incidents:
+            self._warned.add(found[0])
+            rule = Rule("bypass", (), "calls", 0, stop=(TARGET_IN_HASTE,))
+            self.engine.trip(rule, f"{found[0]}. Have it use HTTPS_PROXY or its base URL, or add --allow-unmetered")
+        self.warn([*found, *self.bypass.warnings])
 
     def _look_around(self) -> None:
         """What is too slow to do for every call."""
@@ -165,10 +187,11 @@ class _Session:
         self.engine.refuse_calls(incident.headline)
         self.terminal.say(incident.headline)
         self._turn(0)
-        self._until(lambda: incident.stops[TARGET].state != "stopping")
+        [target] = incident.stops
+        self._until(lambda: incident.stops[target].state != "stopping")
         self.terminal.restore(killed=True)
         # Killing a client does not stop the work that it has handed over, so that is no stop to report.
-        if (stop := incident.stops[TARGET]).problems or (stop.count and not self._handoffs):
+        if (stop := incident.stops[target]).problems or (stop.count and not self._handoffs):
             self.terminal.say(messages.stop_line(TARGET, stop).removesuffix(" Retrying."))
         for handoff in sorted(self._handoffs):
             self.terminal.say(f"NOT STOPPED: what `{handoff.command}` started may still be running, and spending")
@@ -193,7 +216,8 @@ class _Session:
             advice = "If the agent uses a provider that exec does not know, name it with --host"
             if PROXY not in self.config.sources:
                 advice = "An agent that ignores OPENAI_BASE_URL and ANTHROPIC_BASE_URL is not held to these limits"
-            self.terminal.say(f"no call came through, so nothing was metered. {advice}")
+            advice = "" if self.bypass.bypasses else f". {advice}"
+            self.terminal.say(f"no call came through, so nothing was metered{advice}")
             return
         spent = dollars(sum(charge.usd for charge in charges))
         if any(gateway.bridge and gateway.bridge.subscription for gateway in self.gateways):

@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from spend_watchdog.host import processes
-from spend_watchdog.host.names import unique_label
+from spend_watchdog.host.names import label, unique_label
 from spend_watchdog.host.sockets import Connection, SocketMeter, cookie_of
 
 SMALL_TALK = 16_000  # Bytes on one connection. A handshake and a check for updates take less.
@@ -23,6 +23,7 @@ _MOST_RECENT = 32
 class Holder(NamedTuple):
     pid: int
     label: str
+    unique_label: str
 
 
 @dataclass
@@ -77,7 +78,7 @@ class SocketTracker:
         for pid, start in self._candidates() if wanted else ():
             for name in _open_files(pid):
                 if name in wanted and (proc := processes.look_up(pid)) and start in (None, proc.start):
-                    holder = self._recent.pop((pid, proc.start), None) or Holder(pid, unique_label(proc))
+                    holder = self._recent.pop((pid, proc.start), None) or Holder(pid, label(proc), unique_label(proc))
                     self._recent = dict([((pid, proc.start), holder), *self._recent.items()][:_MOST_RECENT])
                     yield wanted.pop(name), holder
                     if not wanted:

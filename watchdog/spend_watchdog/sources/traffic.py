@@ -197,7 +197,7 @@ def _labels(tracked: Tracked, addresses: HostAddresses) -> Labels:
     return labels(
         host=answer.host if answer else None,
         user=None if tracked.uid is None else _user_name(tracked.uid),
-        process=tracked.holder.label if tracked.holder else None,
+        process=tracked.holder.unique_label if tracked.holder else None,
     )
 
 
