@@ -3,6 +3,7 @@
 import pytest
 
 from spend_watchdog.config.document import ConfigError
+from spend_watchdog.core.errors import Failure
 
 EARLY = "early: {sources: api, spend: 50, within: 10m, stop: workers, resume_after: 5m}"
 DAILY = "daily: {sources: api, spend: 100, per: day, stop: workers}"
@@ -37,6 +38,13 @@ def test_it_lifts_nothing_that_another_incident_holds(world):
     world.run_until("12:10")
     assert [incident["rule"] for incident in world.incidents()] == ["daily"]
     assert not world.workers.up["w1"]
+
+
+def test_it_does_not_lift_a_stop_for_blindness(world):
+    world.configure(EARLY.replace("}", ", when_blind: stop}"))
+    world.api.failure = Failure("HTTP 401", permanent=True)
+    world.run_until("12:20")
+    assert (world.workers.up["w1"], len(world.team.texts("critical")), world.team.texts("info")) == (False, 1, [])
 
 
 def test_the_owner_hears_once_that_a_rule_keeps_tripping_and_again_after_a_quiet_spell(world):
