@@ -120,7 +120,9 @@ def _unstamped(text: str) -> str:
         text = _HEADER_STAMP.sub("", header[0]) + text[header.end() :]
     if any(mark in text for mark in _ENVELOPE):
         text = _ENVELOPE_STAMP.sub("", text)
-    return text[:-100] + _FOOTER_STAMP.sub("", text[-100:])
+    if _FOOTER_STAMP.search(end := text[-100:]):  # Only then is a long text copied.
+        text = text[:-100] + _FOOTER_STAMP.sub("", end)
+    return text
 
 
 def _bare(value: object) -> object:
