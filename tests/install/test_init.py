@@ -5,7 +5,9 @@ import os
 import re
 import socket
 import time
+from datetime import datetime
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import yaml
@@ -14,7 +16,7 @@ from jsonschema import Draft7Validator
 
 from spend_watchdog.cli.main import main
 from spend_watchdog.config.load import load
-from spend_watchdog.core.units import DAY, DOLLAR
+from spend_watchdog.core.units import DOLLAR
 from spend_watchdog.install import first_config
 from spend_watchdog.install.shipped import shipped
 from tests.support.agent_logs import append, reply
@@ -22,6 +24,7 @@ from tools import schema
 
 SCHEMA = shipped("deploy/config.schema.json")
 SECRET = "sk-very-secret"
+NOW = datetime(2026, 3, 20, 18).astimezone()  # In the local zone, which a first config uses.
 
 
 @pytest.fixture
@@ -34,16 +37,26 @@ def home(monkeypatch, host):
     return Path.home()
 
 
+def run(command, path, *words):
+    with patch.object(time, "time", NOW.timestamp):
+        return CliRunner().invoke(main, [command, "-c", str(path), *words], catch_exceptions=False)
+
+
 def init(path, *words):
-    return CliRunner().invoke(main, ["init", "-c", str(path), *words], catch_exceptions=False)
+    return run("init", path, *words)
+
+
+def session(home, day, calls, name="s"):
+    """It begins at noon on that day of the month. Its calls cost $0.60 and come five seconds apart."""
+    id, noon = f"{name}{day}", NOW.replace(day=day, hour=12).timestamp()
+    lines = (reply(f"{id}.{n}", noon + 5 * n, 150_000, 10_000, sessionId=id) for n in range(calls))
+    append(home / f".claude/projects/app/{id}.jsonl", *lines)
 
 
 def work(home, days, calls):
-    """A session on each of the last days, whose calls cost $0.60 and come five seconds apart."""
-    for day in range(days):
-        noon = (time.time() // DAY - day - 0.5) * DAY
-        lines = (reply(f"{day}.{n}", noon + 5 * n, 150_000, 10_000, sessionId=f"s{day}") for n in range(calls))
-        append(home / f".claude/projects/app/s{day}.jsonl", *lines)
+    """A session on each of the days before today."""
+    for day in range(NOW.day - days, NOW.day):
+        session(home, day, calls)
 
 
 def limits(path):
@@ -128,18 +141,51 @@ def test_a_heavy_user_gets_limits_that_the_past_never_reached_and_a_session_meet
     assert not config.dry_run
     assert re.search(r"burst +\$150.00 in 10m, for each session +your peak: \$72.00", done.stdout)
     assert "Reading the history of claude-code: 100%" in done.stderr
-    replayed = CliRunner().invoke(main, ["simulate", "-c", str(host.config), "--history", "30d", "--json"])
+    replayed = run("simulate", host.config, "--history", "30d", "--json")
     assert {rule["trips"] for rule in json.loads(replayed.stdout)["history"].values()} == {0}
     assert schema_errors(host.config.read_text()) == []
 
 
 @pytest.mark.parametrize(
-    ("days", "calls", "burst", "daily"), [(6, 20, 25, 40), (6, 1, 10, 40), (2, 20, 50, 200), (1, 150, 150, 300)]
+    ("days", "calls", "burst", "daily"), [(6, 25, 30, 100), (6, 1, 25, 100), (2, 20, 50, 200), (1, 150, 150, 300)]
 )
 def test_a_light_user_gets_lower_limits_but_only_after_some_days(home, host, days, calls, burst, daily):
     work(home, days, calls)
     init(host.config)
     assert (limits(host.config)["burst"], limits(host.config)["daily"]) == (burst, daily)
+
+
+def test_a_past_runaway_raises_no_limit_but_that_of_the_period_that_still_holds_it(home, host):
+    work(home, days=6, calls=20)
+    session(home, day=9, calls=400)
+    session(home, day=10, calls=1600)
+
+    output = init(host.config).stdout
+
+    assert limits(host.config) == {"burst": 50, "session": 100, "total-burst": 100, "daily": 200, "monthly": 4000}
+    assert "Left out, as a likely runaway: Mar 09 ($240.00), Mar 10 ($960.00)." in output
+    assert "already spent: monthly." in output
+
+
+def test_a_runaway_earlier_today_does_not_pause_every_agent(home, host):
+    work(home, days=6, calls=20)
+    session(home, NOW.day, calls=500)
+    init(host.config)
+    assert (limits(host.config)["session"], limits(host.config)["daily"]) == (100, 500)
+
+
+def test_dear_days_that_come_often_are_ordinary_work(home, host):
+    work(home, days=6, calls=1)
+    for day in range(1, 6):
+        session(home, day, calls=350)
+    assert "Left out" not in init(host.config).stdout
+    assert limits(host.config)["session"] == 500
+
+
+def test_a_past_that_may_be_nothing_but_a_runaway_raises_the_limits_only_so_far(home, host):
+    work(home, days=1, calls=1500)
+    assert "If a peak was itself a runaway" in init(host.config).stdout
+    assert [limits(host.config)[name] for name in ("session", "daily", "monthly")] == [500, 1000, 10_000]
 
 
 def test_logs_that_cannot_be_read_lower_no_limit(home, host):

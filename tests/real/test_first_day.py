@@ -50,17 +50,17 @@ def test_five_commands_from_the_readme_to_a_runaway_that_is_paused_alone(agent, 
     wait_until((sandbox.project / "waiting").exists, "the first session is at work")
     _, init, history, _, drill = commands_in_the_readme()  # It is installed already, and there is no systemd here.
 
-    assert "$13.00 in 10m, for each session" in sandbox.run(*init, "--ntfy", server)
+    assert "$25.00 in 10m, for each session" in sandbox.run(*init, "--ntfy", server)
     assert sandbox.run(*history).count("It never trips.") == 5
     sandbox.start("spend-watchdog", "run")
     wait_until(lambda: status(sandbox)["running"], "the daemon runs")
     assert sandbox.run(*drill).endswith("The watchdog is armed.\n")
     assert any("DRILL" in message["message"] for message in messages)
 
-    model.script, model.hold_at_usd = runaway(), model.bill.usd + 13
+    model.script, model.hold_at_usd = runaway(), model.bill.usd + 25
     sandbox.start(*agent.start.split())
     wait_until(lambda: any("burst tripped" in message["message"] for message in messages), "the phone is told")
     wait_until(lambda: psutil.STATUS_STOPPED in sandbox.process_states(agent.program), "the runaway is paused")
     assert sorted(state == psutil.STATUS_STOPPED for state in sandbox.process_states(agent.program)) == [False, True]
-    assert any("of $13.00 at API prices in 10m" in message["message"] for message in messages)
+    assert any("of $25.00 at API prices in 10m" in message["message"] for message in messages)
     assert [incident["rule"] for incident in status(sandbox)["incidents"]] == ["burst"]

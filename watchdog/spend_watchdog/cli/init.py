@@ -13,7 +13,7 @@ from spend_watchdog.cli.progress import ProgressLine
 from spend_watchdog.config import locations
 from spend_watchdog.config.traits import NTFY_VARIABLE
 from spend_watchdog.core.errors import Failure, Refusal
-from spend_watchdog.core.text import counted, safe
+from spend_watchdog.core.text import counted, listed, safe
 from spend_watchdog.core.units import DOLLAR, dollars
 from spend_watchdog.install import first_limits, ntfy
 from spend_watchdog.install.first_config import FirstConfig, inspect_machine
@@ -91,7 +91,14 @@ def _limit_lines(limits: first_limits.FirstLimits) -> Iterator[str]:
     for name, (rule, limit, peak) in limits.rules.items():
         yield f"  {name:{width}}  {limit_in_words(rule, limit * DOLLAR):36}  your peak: {dollars(peak)}"
     if limits.is_thin:
-        yield "That is little to go by, so none is under the usual one."
+        yield "That is little to go by, so these stay near the usual limits."
+    if limits.runaways:
+        days = listed([f"{day:%b %d} ({dollars(spent)})" for day, spent in limits.runaways.items()])
+        yield f"Left out, as a likely runaway: {days}. If that was ordinary work, raise the limits in the file."
+    else:
+        yield "If a peak was itself a runaway, lower that limit in the file."
+    if limits.raised:
+        yield f"Raised, so as not to trip on what is already spent: {listed(limits.raised)}. Lower that later."
 
 
 def _next_steps(file: Path, *, named: bool, has_past: bool) -> Iterator[str]:
