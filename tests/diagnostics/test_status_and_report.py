@@ -147,7 +147,16 @@ def test_before_the_first_run_the_report_is_unknown_and_not_zero(host):
     )
     assert "The last 7d: unknown" in text.stdout and "$0" not in text.stdout and "simulate --history" in text.stdout
     assert json.loads(as_json.stdout)["usd"] is None
-    assert "has read nothing yet" in as_csv.stderr
+    assert "has read nothing of this time" in as_csv.stderr
+
+
+def test_a_range_from_before_anything_was_read_is_unknown_and_not_zero(world, cli):
+    world.configure(DAILY)
+    world.run()
+    february = "report", "--since", "2026-02-01", "--until", "2026-02-28"
+    assert "$0" not in cli(*february).stdout
+    report = json.loads(cli(*february, "--json").stdout)
+    assert (report["usd"], report["incomplete"]) == (None, ["api"])
 
 
 def test_the_report_charts_the_spend_names_the_top_and_tells_each_incident(world, cli):

@@ -90,7 +90,7 @@ def _day(text: str, zone: tzinfo, option: str) -> tuple[float, float]:
 def _warnings(report: Report, config: Config) -> Iterator[str]:
     if report.is_unknown:
         replay = messages.command(config, "simulate", "--history", "30d")
-        yield f"a report shows what the daemon has read, and it has read nothing yet. Without it, try: {replay}"
+        yield f"a report shows what the daemon has read, and it has read nothing of this time. Try: {replay}"
     elif report.unseen:
         yield f"there may be more, since not all has been read from {', '.join(report.unseen)}"
     for name, time in report.begin_late.items():

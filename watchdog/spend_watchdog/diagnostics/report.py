@@ -28,7 +28,7 @@ _TOP = 10
 
 @dataclass
 class Spending:
-    last_read: float | None = None
+    last_read: float | None = None  # None too if no reading went back as far as the range.
     subscription: bool = False
     usd: int = 0
     tokens: int = 0
@@ -60,10 +60,13 @@ class Report:
         self.width = max(1, math.ceil((self.until - self.first) / self.step))
         self.names = context.names()
         healths = {name: store.health.get(name) or SourceHealth() for name in config.sources}
-        self.sources = {name: Spending(health.last_read, health.subscription) for name, health in healths.items()}
-        # What these have spent lately is unknown, which is not the same as nothing.
-        self.unseen = [name for name, health in healths.items() if health.error or not health.last_read]
         reach = {name: _read_from(config, name, health) for name, health in healths.items()}
+        self.sources = {
+            name: Spending(health.last_read if reach[name] < self.cut else None, health.subscription)
+            for name, health in healths.items()
+        }
+        # What these have spent is unknown, which is not the same as nothing.
+        self.unseen = [name for name, health in healths.items() if health.error or not self.sources[name].last_read]
         self.begin_late = {name: time for name, time in reach.items() if time > since}
         self.total = None if _may_overlap(config) else Spending(subscription=context.on_subscription(config.sources))
         with database_errors(store):
