@@ -92,6 +92,16 @@ def test_a_home_that_holds_something_else_is_blindness_with_the_cause(world, kin
     assert said in error(world)
 
 
+def test_an_older_version_is_blindness_only_once_it_is_used_again(world):
+    log = world.folder / "home/tmp/app/chats/session-1.json"
+    append(log, b"{}", written=world.now - 365 * 86400)
+    watch(world, "gemini-cli")
+    assert error(world) is None
+    append(log, b"{}", written=world.now)
+    world.run(120, tick=60)
+    assert "Upgrade Gemini CLI" in error(world)
+
+
 @stores
 @pytest.mark.parametrize("change", ["RENAME TO moved", "RENAME session_id TO thread"])
 def test_a_table_that_has_changed_is_blindness_and_not_zero(agent, world, change):

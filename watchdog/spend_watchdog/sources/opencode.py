@@ -31,7 +31,7 @@ class Opencode(StoreFormat):
     agent = program = "opencode"
     folders, depth = ("",), 0
     endings = (".db",)  # A build from another channel, such as Nix's, has its own: opencode-stable.db.
-    outdated = "storage/message"
+    outdated = "storage/message/*"  # A folder for each session.
     table = "message"
     columns = "id, session_id AS session, time_updated AS time, CAST(data AS BLOB) AS data"
 

@@ -5,6 +5,7 @@ import os
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime, tzinfo
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -22,7 +23,7 @@ from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Notice, Poll, Reading, Source
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
-from spend_watchdog.sources.base.log_files import LogTree, Stamp
+from spend_watchdog.sources.base.log_files import ROUND, LogTree, Stamp
 from spend_watchdog.sources.base.log_format import ANY_USAGE, Call, LogFormat, Record, State, text_at, time_of
 from spend_watchdog.sources.base.log_reader import (
     MOST_TOKENS,
@@ -182,7 +183,9 @@ class LogSource(Source):
             return _cannot_read(root, error)
         if any(path.startswith(home + os.sep) for path in self._tree.logs):
             return None
-        if self._format.outdated and any(glob.iglob(self._format.outdated, root_dir=home)):
+        if self._format.outdated and (written := _last_written(home, self._format.outdated, poll.now // ROUND)):
+            if written < poll.since:
+                return None  # Left from long ago, so they hide nothing that a rule counts.
             return Failure(f"{home} has only logs of an older {agent}, which cannot be read. Upgrade {agent}")
         if any(os.path.isdir(os.path.join(home, folder)) for folder in self._format.folders if folder):
             return None
@@ -299,6 +302,16 @@ def _name(call: Call, zone: tzinfo) -> str:
 def _is_unread(stamp: Stamp, poll: Poll) -> bool:
     known = poll.memo.get(_LOG + stamp.inode)
     return stamp.written >= poll.since and not (known and known["seen"] == [stamp.size, stamp.written])
+
+
+@lru_cache(maxsize=16)
+def _last_written(home: str, pattern: str, round: float) -> float:
+    """Of the files that match, or 0. They may be thousands, so the answer is kept for as long as `round` stays."""
+    times = [0.0]
+    for path in glob.iglob(pattern, root_dir=home):
+        with suppress(OSError):
+            times.append(os.path.getmtime(os.path.join(home, path)))
+    return max(times)
 
 
 def _cannot_read(path: str, error: OSError) -> Failure:
