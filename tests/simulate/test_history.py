@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from contextlib import closing
 
 import pytest
 from click.testing import CliRunner
@@ -14,6 +15,7 @@ from spend_watchdog.simulate.past import Past
 from spend_watchdog.simulate.replay import replay
 from spend_watchdog.sources.base import log_source
 from tests.support.agent_logs import append, reply
+from tests.support.agent_stores import Opencode
 from tests.support.world import PARTS, moment
 
 NOW = moment("2026-03-20T12:00Z")
@@ -87,6 +89,14 @@ def test_a_past_that_is_read_in_several_processes_gives_the_same_figures(history
     monkeypatch.setattr(past, "_send_readings", lambda *_: None)
     done = history(rules, "--json")
     assert (done.exit_code, json.loads(done.stdout)["incomplete"]) == (1, ["logs"])
+
+
+def test_progress_is_shown_within_one_sqlite_store(history, tmp_path, monkeypatch):
+    monkeypatch.setattr(log_source, "_CALLS_PER_READING", 1)
+    with closing(Opencode(tmp_path / "home", lambda: NOW - DAY)) as agent:
+        for _ in range(1000):
+            agent.spend()
+        assert "logs: 50%" in history(BURST, "--json", sources="logs: {type: opencode, path: home}").stderr
 
 
 def test_a_shared_limit_leaves_room_for_one_runaway_beside_the_usual_work(history, work):

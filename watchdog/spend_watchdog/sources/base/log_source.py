@@ -155,7 +155,11 @@ class LogSource(Source):
     def _backlog(self, memo: Mapping[str, Any]) -> int:
         """The bytes that are still to be read."""
         stamps = [self._tree.logs[path] for path in self._unread]
-        offsets = (known["mark"][0] for stamp in stamps if (known := memo.get(_LOG + stamp.inode)))
+        offsets = (
+            stamp.size * known["state"].get("share", 0) if self._format.is_store else known["mark"][0]
+            for stamp in stamps
+            if (known := memo.get(_LOG + stamp.inode))
+        )
         return max(0, sum(stamp.size for stamp in stamps) - int(sum(offsets)))
 
     def _unread_in_order(self) -> list[str]:

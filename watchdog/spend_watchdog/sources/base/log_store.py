@@ -42,6 +42,7 @@ class StoreFormat(LogFormat):
     New rows are found by their rowid. SQLite gives a deleted row's rowid to the next one, so the state holds
     `anchors`: the rowids and ids of the last row that was read and of some before it. Reading goes on after the
     latest that is still there. For rows that may be updated in place, `watched` holds a hash by rowid.
+    `share` is about how much of the table has been read.
     """
 
     table: ClassVar[str]
@@ -98,8 +99,8 @@ class StoreFormat(LogFormat):
         lines, seen, size = [], [], 0
         for row in (row for rows in (old, new) for row in rows):
             data = self.data(row)
-            seen.append((str(row["number"]), hashed := digest(data)[:8], self.is_unfinished(data)))
-            if row["number"] > after or known[str(row["number"])] != hashed:
+            seen.append((str(row["number"]), data))
+            if row["number"] > after or known[str(row["number"])] != _hash(data):
                 lines.append(_line(row, data, session_of))
             if row["number"] > after:
                 if len(anchors) > 1 and anchors[-1][0] - anchors[-2][0] < _ROWS_PER_BLOCK:
@@ -107,9 +108,11 @@ class StoreFormat(LogFormat):
                 anchors.append([row["number"], row["id"]])
                 if (size := size + len(data)) >= _BYTES_PER_BLOCK:
                     break
-        watched = [row for row in seen[:-_LATEST_WATCHED] if row[2]] + seen[-_LATEST_WATCHED:]
-        hashes = {number: hashed for number, hashed, _ in watched[-_MOST_WATCHED:]}
-        return lines, {"anchors": anchors[-_MOST_ANCHORS:], "watched": hashes}
+        unfinished = [(number, data) for number, data in seen[:-_LATEST_WATCHED] if self.is_unfinished(data)]
+        hashes = {number: _hash(data) for number, data in (unfinished + seen[-_LATEST_WATCHED:])[-_MOST_WATCHED:]}
+        (last,) = db.execute(f"SELECT max(rowid) FROM {self.table}").fetchone()
+        share = anchors[-1][0] / last if anchors and last else 1
+        return lines, {"anchors": anchors[-_MOST_ANCHORS:], "watched": hashes, "share": share}
 
     def _session_or_alone(self, db: sqlite3.Connection, id: str) -> Session:
         """If the table of sessions has changed, the calls can still be counted."""
@@ -145,6 +148,10 @@ def call_of(
 def _line(row: sqlite3.Row, data: bytes, session_of: Callable[[str], Session]) -> bytes:
     record = {"id": row["id"], "time": row["time"], **session_of(row["session"])._asdict()}
     return msgspec.json.encode(record | {"data": msgspec.Raw(data)})
+
+
+def _hash(data: bytes) -> str:
+    return digest(data)[:8]
 
 
 def _connect(path: str, at_rest: bool) -> sqlite3.Connection:
