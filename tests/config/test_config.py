@@ -136,6 +136,8 @@ def test_other_ways_to_save_the_same_file(read, text):
         ("within: 10m", "within: 10m\n    spend: 500", "21: rules.burst.spend: is repeated: it is also on line 19"),
         ("[workers]", "[worker]", '21: rules.burst.stop[0]: no target is named "worker". Did you mean "workers"?'),
         ("    spend", "\tspend", "19: a tab is not allowed here"),
+        ("spend: 50", "spend:\u00a050", "20: this line or the one above has a no-break space"),
+        ("rules:", "```yaml\nrules:", "16: a backtick is not allowed here"),
         ("    name: agent.py\n", "", "6: targets.workers: needs at least one selector"),
         ("name: agent.py", "match: .*", "8: targets.workers.match: fits every process"),
         ("name: agent.py", "match: '['", '8: targets.workers.match: "[" is not a regular expression'),

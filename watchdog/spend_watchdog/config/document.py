@@ -21,6 +21,7 @@ _MAX_SHOWN = 100
 
 _SYNTAX_HINTS = {
     "'\\t'": "a tab is not allowed here. Indent with spaces",
+    "'`'": "a backtick is not allowed here. Remove the ``` lines that came with a copied example",
     "scanning an alias": 'a value that starts with * needs quotes, as in "*"',
     "but got '{'": 'inside [...] or {...}, a ${NAME} needs quotes: "${NAME}"',
     "unknown escape": "a backslash in double quotes starts an escape. Use single quotes",
@@ -113,6 +114,8 @@ class Document:
             said = ", ".join(filter(None, (error.context, error.problem)))
             hint = next((hint for sign, hint in _SYNTAX_HINTS.items() if sign in said), f"not YAML: {said}")
             line = error.problem_mark.line + 1 if error.problem_mark else 1
+            if b"\xc2\xa0" in b"".join(raw.splitlines()[max(0, line - 2) : line]):
+                hint = "this line or the one above has a no-break space, as copied text can. Type a plain one"
             raise ConfigError(safe(f"{self.path}:{line}: {hint}")) from None
 
     def _count(self, node: yaml.Node, depth: int) -> None:
