@@ -112,6 +112,7 @@ def test_the_genai_spellings_are_read_and_never_added_up(otlp, world):
         (genai(1) | old, 4),
         ({"llm.request.type": "chat", "gen_ai.request.model": MODEL} | old, 4),
         (inference, 1),
+        (genai(1) | {"gen_ai.operation.name": "acompletion"}, 1),  # As a LiteLLM proxy names a chat.
         (uncached | {"gen_ai.usage.cache_read_input_tokens": 100_000}, 0.033),
         (genai(9) | {"gen_ai.operation.name": "invoke_agent"}, 0),
         (inference | {"openinference.span.kind": "CHAIN"}, 0),
@@ -220,15 +221,31 @@ def test_what_must_be_refused_counts_nothing(otlp, world):
         (400, "/v1/logs", good[:-5], "application/json", right),
         (400, "/v1/logs", '{"resourceLogs": 5}', "application/json", right),
         (400, "/v1/logs", '{"x":' + "[" * 100_000, "application/json", right),
+        (400, "/v1/logs", good.replace('Nano": "', 'Nano": "' + "9" * 400), "application/json", right),
         (400, "/v1/logs", good, "application/x-protobuf", right),
         (400, "/v1/logs", good, "application/json", zipped),
         (413, "/v1/logs", gzip.compress(b" " * 17_000_000, 1), "application/json", zipped),
+        (413, "/v1/logs", json.dumps(logs(*[{}] * 100_001)[1]), "application/json", right),
     ]
     assert [otlp.post(*case, **headers).status_code for _, *case, headers in cases] == [case[0] for case in cases]
     assert world.rule()[1] == 0
     assert "Bearer token is missing or wrong" in otlp.warnings()
     assert otlp.post("/v1/logs", gzip.compress(good.encode()), **zipped).json() == {}
     assert world.rule()[1] == 2
+
+
+def test_a_probe_of_the_port_is_no_warning_and_a_refusal_names_its_sender(otlp, world):
+    reconfigure(otlp, settings=", token: right-token")
+    otlp.while_running(lambda: otlp.client.get(f"http://127.0.0.1:{otlp.port}/"))
+    assert otlp.warnings() == ""
+    otlp.post("/v1/logs", "{}")
+    assert "a report from 127.0.0.1 is refused" in otlp.warnings()
+
+
+def test_a_prompt_cut_in_the_middle_of_an_emoji_loses_no_call(otlp, world):
+    reconfigure(otlp, "r: {sources: api, spend: 1000, within: 1h, where: {service: 🤖}}")
+    prompt = event("user_prompt", world.now, {"prompt": "\ude00 cut \ud83d"})
+    assert otlp.send(logs(prompt, claude(world.now, 2), service="🤖")) == 2
 
 
 @pytest.mark.parametrize("count", [-5, 10**15, "many"])
@@ -241,9 +258,15 @@ def test_a_garbage_record_is_refused_and_announced_and_the_rest_count(otlp, worl
 def test_usage_that_is_missing_or_unknown_and_a_wrong_clock_are_announced(otlp, world):
     unknown = counter("acme.token.usage", world.now - 60, world.now, 5, {})
     otlp.send(traces(span(1, world.now, genai(0)), service="bare"), metrics(unknown, service="odd"))
-    assert otlp.send(logs(claude(world.now - 8 * 3600, 2), claude(world.now + 8 * 3600, 3), service="slow")) == 3
-    for words in ("service bare reports model calls with no usage", "service odd", "service slow reports calls as 8h"):
+    assert otlp.send(logs(claude(world.now - 600, 2), claude(world.now + 8 * 3600, 3), service="slow")) == 5
+    for words in ("service bare reports model calls with no usage", "service odd", "service slow reports calls that"):
         assert words in otlp.warnings()
+
+
+def test_usage_on_a_span_of_another_kind_is_announced_unless_its_calls_were_counted(otlp, world):
+    run = span(9, world.now, genai(2) | {"gen_ai.operation.name": "invoke_agent"})
+    assert otlp.send(traces(run, span(1, world.now, genai(2)), service="whole"), traces(run, service="runs")) == 2
+    assert ("service runs" in otlp.warnings(), "service whole" in otlp.warnings()) == (True, False)
 
 
 def test_a_request_that_cannot_be_stored_is_to_be_sent_again(otlp, world, monkeypatch):

@@ -24,7 +24,7 @@ class Rank(IntEnum):
     AGENT_METRIC = 2
     GENAI_COUNTER = 3
     GENAI_HISTOGRAM = 4
-    UNKNOWN_METRIC = 5
+    UNKNOWN = 5  # A span or a metric that has usage, but is of no kind that counts.
 
 
 # By the name of an agent's own event: its attributes, and what each counts.
@@ -76,7 +76,10 @@ _GENAI_EVENT = "gen_ai.client.inference.operation.details"
 # Spans of any other kind, such as an agent's run, repeat the usage of the calls within them.
 _KIND = ("openinference.span.kind", "gen_ai.operation.name", "llm.request.type")
 _MODEL_CALLS = {"chat", "generate_content", "text_completion", "embeddings", "completion", "embedding", "llm"}
-_REPEATING_SPANS = {"openclaw.model.usage"}
+# LiteLLM gives the name of its own function.
+_MODEL_CALLS |= {"acompletion", "atext_completion", "aembedding", "responses", "aresponses", "anthropic_messages"}
+# OpenClaw's total for a run, by its name, and Gemini CLI's copy of its own event, by its kind.
+_REPEATING_SPAN, _REPEATING_KIND = "openclaw.model.usage", "llm_call"
 
 # By a metric's name: its rank, the attribute that splits it, and what each value of that counts.
 _COUNTER = "gen_ai.client.inference.usage."
@@ -100,12 +103,13 @@ _METRICS: dict[str, tuple[Rank, str, dict[str | None, str]]] = {
 }
 _ABOUT_TOKENS = re.compile(r"token.usage$|\.tokens$")
 
+_GENAI_MODEL = ("gen_ai.response.model", "gen_ai.request.model", "llm.model_name", "embedding.model_name")
 _LABELS = {
     "service": ("service.name",),
     "host": ("host.name", "k8s.node.name"),
     "user": ("user.email", "user.name", "user.id", "enduser.id"),
     "session": ("session.id", "conversation.id", "gen_ai.conversation.id"),
-    "model": ("gen_ai.response.model", "gen_ai.request.model", "llm.model_name", "embedding.model_name", "model"),
+    "model": (*_GENAI_MODEL, "model"),
 }
 _PROCESS = ("service.version", "host.name", "service.instance.id", "process.pid")
 _TIER = ("service_tier", "openai.response.service_tier", "gen_ai.openai.response.service_tier")
@@ -172,11 +176,14 @@ def _call(record: Record) -> Call | None:
         known_by = map(attributes.get, ("request_id", "event.timestamp", "event.sequence"))
         time = None if "event.timestamp" in attributes else record.time
         return Call(origin, digest(origin.senders, *known_by, time, counts), record.time, counts)
-    kind = _first(_KIND, attributes)
-    if kind.lower() not in _MODEL_CALLS if kind else not _first(_LABELS["model"][:-1], attributes):
+    kind = _first(_KIND, attributes).lower()
+    if record.name == _REPEATING_SPAN or kind == _REPEATING_KIND or not (record.is_span or record.name == _GENAI_EVENT):
         return None
-    if record.name in _REPEATING_SPANS or not (record.is_span or record.name == _GENAI_EVENT):
+    if not kind and not _first(_GENAI_MODEL, attributes):
         return None
+    if kind and kind not in _MODEL_CALLS:
+        has_usage = any(map(attributes.get, _GENAI))
+        return Call(_origin(Rank.UNKNOWN, record), "", record.time, {}) if has_usage else None
     counts = _counts(attributes, _GENAI)
     # A call that failed has no usage, and nor has the event that some senders write as a call starts.
     if not counts and (not kind or not record.is_span or "error.type" in attributes):
@@ -191,7 +198,7 @@ def _call(record: Record) -> Call | None:
 def _sample(point: Point) -> Call | Sample | None:
     if point.name not in _METRICS:
         unread = point.value and _ABOUT_TOKENS.search(point.name)
-        return Call(_origin(Rank.UNKNOWN_METRIC, point), "", point.time, {}) if unread else None
+        return Call(_origin(Rank.UNKNOWN, point), "", point.time, {}) if unread else None
     rank, split, meanings = _METRICS[point.name]
     if not (meaning := meanings.get(point.attributes.get(split))):
         return None

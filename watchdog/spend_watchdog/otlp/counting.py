@@ -19,6 +19,7 @@ from spend_watchdog.otlp.conventions import Call, Origin, Rank, Sample, digest, 
 _SKEW = 3 * MINUTE  # The most by which one of a sender's signals trails another. Metrics come each minute.
 _MOST_PROVISIONAL = 200  # Charges of one sender that may yet be taken back.
 _KEPT = HOUR  # How long a silent sender or series is remembered.
+_LATE = 5 * MINUTE  # Calls dated further back than this may never show in a short window.
 _MOST_SPANS = 50_000
 _SINCE = "listening since"
 _SENDER, _SERIES = "sender ", "series "
@@ -81,8 +82,8 @@ class _Batch:
         start = min(start, end) if start > 0 else end
         if not self._is_best(origin, id, start, end):
             return
-        if end < self._now - HOUR:
-            self._warn(origin, "late", f"reports calls as {duration(self._now - end)} old. Is its clock right?")
+        if end < self._now - _LATE:
+            self._warn(origin, "late", f"reports calls that are over {duration(_LATE)} old. Is its clock right?")
         used = usage(origin, counts, one_call=origin.rank <= Rank.GENAI_CALL)
         cost = self._cost(used, end, round(counts.get("dollars", 0) * DOLLAR))
         amounts = cost.usd, used.tokens, int(counts.get("calls", 0))

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -11,6 +12,7 @@ from aiohttp import web
 
 from spend_watchdog.core.inbox import Inbox, Push
 from spend_watchdog.core.ports import Notice, Poll, Reading
+from spend_watchdog.core.units import MINUTE
 from spend_watchdog.gateway.bodies import Body, Room
 from spend_watchdog.gateway.errors import Rejection
 from spend_watchdog.otlp import conventions, wire
@@ -18,6 +20,7 @@ from spend_watchdog.otlp.conventions import Call, Sample
 from spend_watchdog.otlp.counting import Counting
 
 LARGEST_REQUEST = 16_000_000  # Unpacked.
+_MOST_RECORDS = 100_000  # Millions of empty ones would fit in that, and keep every other sender waiting.
 _STORED_WITHIN = 8  # Seconds. Senders wait for ten.
 
 
@@ -31,14 +34,14 @@ class Receiver:
     def __init__(self, name: str, inbox: Inbox, counting: Counting, token: str | None) -> None:
         self._name, self._inbox, self._counting, self._token = name, inbox, counting, token
         self._room = Room(LARGEST_REQUEST)
-        self._warned: set[int] = set()
+        self._quiet_until: dict[int, float] = {}  # By status: a flood of refusals must not keep the engine busy.
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
         kind = wire.PROTOBUF if request.content_type == wire.PROTOBUF else wire.JSON
         try:
             return web.Response(body=await self._take(request), content_type=kind)
         except _Refused as refused:
-            self._warn_of(refused)
+            self._warn_of(refused, request)
             response = web.Response(status=refused.status, body=wire.failure(kind, str(refused)), content_type=kind)
             response.force_close()  # Its body may be unread, and of any size.
             return response
@@ -47,7 +50,7 @@ class Receiver:
         signal = self._admit(request)
         items, rejected, why = await self._read(request, signal)
         if rejected:
-            self._warn_of(_Refused(200, why))
+            self._warn_of(_Refused(200, why), request)
         if items and not await self._store(partial(self._counting.count, items)):
             raise _Refused(503, "the spend could not be stored. Try again")
         return signal.success(request.content_type, rejected, why)
@@ -55,14 +58,14 @@ class Receiver:
     def _admit(self, request: web.BaseRequest) -> wire.Signal:
         if "Origin" in request.headers:  # Any web page can post to loopback, and could make up spend.
             raise _Refused(403, "requests from a browser are not taken")
+        if request.method != "POST":
+            raise _Refused(405, "OTLP is sent by POST")
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         given = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
         if self._token and not hmac.compare_digest(given, self._token.encode()):
             raise _Refused(401, "the Bearer token is missing or wrong")
         if request.path not in wire.SIGNALS:
             raise _Refused(404, f"the path is none of {', '.join(wire.SIGNALS)}")
-        if request.method != "POST":
-            raise _Refused(405, "OTLP is sent by POST")
         if request.content_type not in (wire.JSON, wire.PROTOBUF):
             raise _Refused(415, f"the Content-Type is neither {wire.JSON} nor {wire.PROTOBUF}")
         return wire.SIGNALS[request.path]
@@ -72,7 +75,9 @@ class Receiver:
         body, items, rejected, why = Body(self._room), [], 0, ""
         try:
             await body.read(request)
-            for record in signal.decode(bytes(body.data), request.content_type):
+            for number, record in enumerate(signal.decode(bytes(body.data), request.content_type)):
+                if number == _MOST_RECORDS:
+                    raise _Refused(413, f"the request has over {_MOST_RECORDS:,} records")
                 try:
                     if item := conventions.read(record):
                         items.append(item)
@@ -94,9 +99,10 @@ class Receiver:
             return await asyncio.wait_for(asyncio.wrap_future(stored), _STORED_WITHIN)
         return False
 
-    def _warn_of(self, refused: _Refused) -> None:
+    def _warn_of(self, refused: _Refused, request: web.BaseRequest) -> None:
         """A sender drops what is refused, and tells nobody. Browsers and probes of the port had no spend to lose."""
-        if refused.status not in (403, 405, 503, *self._warned):
-            self._warned.add(refused.status)
-            notice = Notice(f"refused {refused.status}", f"a sender's report is refused, and not counted: {refused}")
-            self._inbox.send(Push(self._name, Reading(notices=[notice])))
+        status, now = refused.status, time.monotonic()
+        if status not in (403, 405, 503) and now >= self._quiet_until.get(status, now):
+            self._quiet_until[status] = now + MINUTE
+            text = f"a report from {request.remote} is refused, and not counted: {refused}"
+            self._inbox.send(Push(self._name, Reading(notices=[Notice(f"refused {status}", text)])))

@@ -1,7 +1,8 @@
 """Decodes an OTLP request, in protobuf or in JSON, into flat records and metric points."""
 
+import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from google.protobuf.json_format import MessageToJson
@@ -13,8 +14,10 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
 JSON, PROTOBUF = "application/json", "application/x-protobuf"
 _NANOSECONDS = 10**9
 _CUMULATIVE = (2, "AGGREGATION_TEMPORALITY_CUMULATIVE")
+_SURROGATES = re.compile(rb"\\ud[89a-f]\w\w(\\ud[c-f]\w\w)?", re.IGNORECASE)  # A pair of them, or one alone.
 
 Attributes = dict[str, Any]
+_Time = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class Record(NamedTuple):
@@ -67,10 +70,10 @@ class _Item(_Json):
     trace_id: str = ""
     span_id: str = ""
     parent_span_id: str = ""
-    start_time_unix_nano: int = 0
-    end_time_unix_nano: int = 0
-    time_unix_nano: int = 0
-    observed_time_unix_nano: int = 0
+    start_time_unix_nano: _Time = 0
+    end_time_unix_nano: _Time = 0
+    time_unix_nano: _Time = 0
+    observed_time_unix_nano: _Time = 0
     as_int: int = 0
     as_double: float = 0
     sum: float | None = 0
@@ -163,6 +166,8 @@ class Signal(NamedTuple):
         """Raises ValueError, whose message quotes nothing of the body."""
         try:
             if content_type == JSON:
+                # JavaScript may cut a long prompt in the middle of an emoji, and msgspec refuses the half that is left.
+                body = _SURROGATES.sub(lambda found: found[0] if found[1] else rb"\ufffd", body)
                 return self.flatten(msgspec.json.decode(body or b"{}", type=_Request, strict=False))
             return self.flatten(self.request.FromString(body))
         except (msgspec.DecodeError, DecodeError, UnicodeError, RecursionError):
