@@ -1,7 +1,9 @@
 import random
+from email.utils import formatdate
 
 import pytest
 
+from spend_watchdog.core.ports import Poll
 from spend_watchdog.sources.base import spend_logs
 from tests.support import faults
 from tests.support.providers import LiteLLM, watch
@@ -114,13 +116,54 @@ def test_logs_that_fail_for_a_while_leave_the_totals_counting_and_double_nothing
     assert (proxy.total(), world.status()["sources"]["api"]["error"]) == (4, None)
 
 
-def test_more_rows_than_one_poll_reads_are_all_counted_once(proxy, world, monkeypatch):
-    monkeypatch.setattr(spend_logs, "_MOST_PAGES", 1)
+def test_a_proxy_whose_clock_is_fast_doubles_nothing(proxy, world):
+    proxy.date = lambda: formatdate(world.now + 40, usegmt=True)
+    proxy.start()
+    world.run(10)
+    ended = world.now + 40
+    proxy.spend(proxy.agent, 4)
+    assert proxy.total() == 4
+    proxy.log(proxy.agent, 4, ago=world.now - ended)
+    assert proxy.total() == 4
+
+
+def test_teams_within_their_limits_do_not_trip_as_one_while_the_rows_are_late(proxy, world):
+    keys = [proxy.add(team, extra={"team_id": team}) for team in ("red", "blue")]
+    proxy.start(f"{WEEK}\nteams: {{sources: api, spend: 10, within: 1h, each: team}}")
+    for key in keys:
+        proxy.spend(key, 6)
+    assert (proxy.total(), proxy.total("teams"), world.incidents()) == (12, 6, [])
+
+
+def test_a_failure_at_the_first_poll_does_not_cost_the_history(proxy, world):
+    proxy.log(proxy.agent, 7, ago=3600)
+    proxy.server.fault = lambda request: faults.error(500) if "spend" in request.path else None
+    proxy.start()
+    proxy.call(4)
+    assert proxy.total() == 4
+    proxy.server.fault = lambda request: None
+    assert proxy.total() == 11
+
+
+def test_the_history_is_read_even_if_each_poll_takes_longer_than_the_wait_between_them(proxy, world):
+    proxy.log(proxy.agent, 7, ago=3600)
+    proxy.start()
+    source, memo, usd = world.config.sources["api"].build(world.config), {}, 0
+    for number in range(2):
+        reading = source.read(Poll(world.now + number * 20, world.now - 86400, memo, continued=number > 0))
+        memo, usd = memo | reading.memo, usd + sum(charge.usd for charge in reading.charges)
+    assert (usd, reading.more) == (7_000_000, False)
+
+
+@pytest.mark.parametrize("limit", [("_MOST_PAGES", 1), ("_LONGEST_READ", 0)])
+def test_more_rows_than_one_poll_reads_are_all_counted_once(proxy, world, monkeypatch, caplog, limit):
+    monkeypatch.setattr(spend_logs, *limit)
     proxy.start()
     for _ in range(350):
         proxy.log(proxy.agent, 0.1)
     proxy.spend(proxy.agent, 35)
     assert [proxy.total(), proxy.total()] == [35, 35]
+    assert "more new calls than one poll can read" in caplog.text
 
 
 @pytest.mark.parametrize("logs", [None, []])

@@ -97,7 +97,11 @@ class Provider:
         body = json.loads(request.body or "null")
         answer = self.route(request, query, body, None if secret == self.secret else caller)
         answer = Response(answer) if isinstance(answer, dict) else answer or faults.error(404)
-        return answer._replace(headers={"Date": ""})
+        return answer._replace(headers={"Date": self.date()})
+
+    def date(self):
+        """None by default, since the real clock's would differ from the test's."""
+        return ""
 
     def after(self, items, cursor):
         start = [item["id"] for item in items].index(cursor) + 1 if cursor else 0

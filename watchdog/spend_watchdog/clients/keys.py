@@ -48,6 +48,7 @@ class Key:
     dead: bool = False  # Deleted or expired, but still listed.
     caveat: str = ""  # Why a stop that the provider has accepted may not bite yet.
     tally: KeyTotals = KeyTotals()
+    team: str = ""  # The id of the one that its spend belongs to.
 
     @property
     def label(self) -> str:

@@ -33,6 +33,7 @@ class _Key(BaseModel):
     created_at: Moment | None = None
     blocked: bool | None = None
     status: str | None = None
+    team_id: str | None = None
 
     def plain(self, id: str) -> Key:
         # It starts from zero at the upgrade that brings it, so a zero beside some spend says nothing.
@@ -43,8 +44,8 @@ class _Key(BaseModel):
             period_ends=self.budget_reset_at.timestamp() if self.budget_reset_at else None,
             created=self.created_at.timestamp() if self.created_at else None,
         )
-        off = bool(self.blocked)
-        return Key(id, self.key_alias or "", setting=off, disabled=off, dead=self.status == "deleted", tally=tally)
+        off, dead, team = bool(self.blocked), self.status == "deleted", self.team_id or ""
+        return Key(id, self.key_alias or "", setting=off, disabled=off, dead=dead, tally=tally, team=team)
 
 
 class _Listed(_Key):

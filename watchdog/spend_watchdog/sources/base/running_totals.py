@@ -63,8 +63,8 @@ class RunningTotals(Source):
             else:
                 start, usd = now, 0
             if usd > 0:
-                charge = Charge(f"{number}/{key.id}", min(start, now), now, usd, labels=labels(key=key.id))
-                reading.charges.append(charge)
+                tags = labels(key=key.id, team=key.team)
+                reading.charges.append(Charge(f"{number}/{key.id}", min(start, now), now, usd, labels=tags))
             reading.memo[_KEY + key.id] = memo
         if not new_since:
             reading.memo["new since"] = int(now)  # Providers may round a key's creation down to the second.

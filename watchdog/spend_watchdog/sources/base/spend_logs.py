@@ -6,6 +6,7 @@ of $3 are followed by growth of $5, the other $2 is charged. If a row of $2 then
 """
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from spend_watchdog.core.units import DAY, HOUR
 
 _LONGEST_CALL = 2 * HOUR  # Rows are asked for by when a call began, but written when it ends.
 _MOST_PAGES = 100  # Of recent rows, in one poll.
+_LONGEST_READ = 60  # Seconds, for those pages. A poll that passed its deadline would start over, again and again.
 _PATIENCE = HOUR  # For a credit to be used, and for logs that have stopped answering.
 _MEMO = "spend logs"
 
@@ -42,6 +44,7 @@ Fetch = Callable[[float, float, str, int], Page]
 class _State(msgspec.Struct):
     after: float = 0  # Calls that ended by then were counted from the totals alone.
     read: float | None = None  # When the recent rows were last read.
+    ahead: float = 0  # The most by which the proxy's clock, which dates the rows, was then ahead of ours.
     seen: list[str] = []  # The ids of those rows, since each poll overlaps the last.
     credit: dict[str, tuple[int, float]] = {}  # By key, with when it last grew.
     unlogged: list[Charge] = []  # Growth for which rows may yet arrive.
@@ -55,14 +58,17 @@ class SpendLogs(Source):
         """`needed_by` names the rules that the totals cannot answer."""
         self._totals, self._fetch, self._lag, self._every, self._needed_by = totals, fetch, lag, every, needed_by
         self._ask_again = 0.0
+        self._gap_until: float | None = None  # When older rows must make way for the recent ones again.
 
     def read(self, poll: Poll) -> Reading:
         # A source that has counted only totals so far goes on from its last reading of them.
         state = msgspec.convert(poll.memo.get(_MEMO) or {"after": poll.memo.get("read", 0)}, _State)
-        if poll.continued and state.read and poll.now < state.read + self._every:
+        self._gap_until = (self._gap_until or poll.now + self._every) if poll.continued else None
+        if self._gap_until and poll.now < self._gap_until:
             reading = Reading()
             self._read_gap(state, reading, poll)
         else:
+            self._gap_until = None
             reading = self._totals.read(poll)  # First, so that the rows have had longest to arrive.
             self._read_recent(state, reading, poll)
         if state.has_rows and not state.after:
@@ -88,6 +94,7 @@ class SpendLogs(Source):
             if not is_whole:  # So many rows that they are read as history is, and take the place of all growth.
                 reading.withdrawn += [charge.id for charge in state.unlogged]
                 growth, state.unlogged = [], []
+                reading.error = reading.error or "the spend logs have more new calls than one poll can read"
                 _widen_gap(state, since - _LONGEST_CALL, poll.now)
             if not state.after and poll.since < (reached := state.reaches or poll.now):
                 _widen_gap(state, poll.since - _LONGEST_CALL, reached)
@@ -108,19 +115,26 @@ class SpendLogs(Source):
         if now < self._ask_again <= now + _PATIENCE:
             raise Failure("the proxy does not give its spend logs")
         rows: dict[str, Row] = {}
+        give_up = time.monotonic() + _LONGEST_READ
         for number in range(1, _MOST_PAGES + 1):
             page = self._fetch(since - _LONGEST_CALL, now + DAY, "endTime", number)
-            if state.read is None and state.after and number == 1 and (ahead := (page.date or now) - now) > 5:
-                state.after += ahead
+            if number == 1:
+                state.ahead = max(0, page.date + 1 - now) if page.date else 0  # Its date is cut to the second.
+                if state.read is None and state.after and state.ahead > 5:
+                    state.after += state.ahead
             reading.names = page.names | reading.names
             rows |= {row.charge.id: row for row in page.rows if row.charge.end >= since}
             ends = [row.charge.end for row in page.rows]
             # An older proxy sorts by the start whatever it is asked, and then all its pages are needed.
             if not page.has_more or (len(ends) > 1 and ends[-1] < since and ends == sorted(ends, reverse=True)):
                 return list(rows.values()), True
+            if time.monotonic() >= give_up:
+                break
         return list(rows.values()), False
 
     def _do_without(self, state: _State, reading: Reading, poll: Poll, failure: Failure) -> None:
+        if not (state.read or state.after or failure.permanent):
+            state.read = poll.now  # The very first poll. Giving up on the logs now would give up their history.
         if state.read and state.read > poll.now - _PATIENCE:
             reading.error = reading.error or f"the spend logs are unread, so only keys' totals count: {failure}"
             return
@@ -159,8 +173,9 @@ def _count(row: Row, state: _State, reading: Reading, now: float) -> bool:
 def _earn(row: Row, state: _State, reading: Reading, now: float) -> None:
     """The row takes the place of growth that was charged after its call had ended. The rest is credit."""
     usd = row.charge.usd + 1  # Rows and totals are rounded apart, which must not leave crumbs of growth.
+    ended = min(row.charge.end - state.ahead, now)
     for index, charge in enumerate(state.unlogged):
-        if usd and charge.usd and dict(charge.labels)["key"] == row.key and charge.end >= min(row.charge.end, now):
+        if usd and charge.usd and dict(charge.labels)["key"] == row.key and charge.end >= ended:
             state.unlogged[index] = smaller = charge._replace(usd=max(0, charge.usd - usd))
             usd -= charge.usd - smaller.usd
             reading.charges.append(smaller)
