@@ -184,11 +184,11 @@ def test_a_clock_that_steps_back_loses_nothing(api, world):
     assert api.total() == 3
 
 
-def test_the_alert_names_the_key_beside_its_id(api, world):
+def test_the_alert_names_the_key(api, world):
     api.start("r: {sources: api, spend: 5, within: 10m, each: key}")
     api.agent.usage += 6
     api.total()
-    assert f"{api.agent.id} (agent)" in world.team.texts("critical")[0]
+    assert "tripped for key agent:" in world.team.texts("critical")[0]
 
 
 @pytest.mark.parametrize("seed", range(2))
