@@ -53,18 +53,22 @@ def peak_mib(host):
     return int(Path(f"/proc/{host.daemon.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
+def processor_time(host):
+    return sum(psutil.Process(host.daemon.pid).cpu_times()[:2])
+
+
 async def load(host, url):
-    bodies = [list(requests(number, time.time() - 600)) for number in range(HOSTS)]
-    waits, began = [], time.monotonic()
+    bodies = [list(requests(number, time.time() - SECONDS)) for number in range(HOSTS)]
+    waits, began, before = [], time.monotonic(), processor_time(host)
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         sending = asyncio.gather(*(send(session, url, own, began + n / HOSTS, waits) for n, own in enumerate(bodies)))
         await asyncio.sleep(SECONDS / 2)
-        peak, busy = peak_mib(host), sum(psutil.Process(host.daemon.pid).cpu_times()[:2]) / (SECONDS / 2)
+        peak, each = peak_mib(host), (processor_time(host) - before) / (len(waits) * CALLS_EACH_SECOND)
         host.crash()
         await asyncio.to_thread(host.start)
         await sending
     print(f"sent in {time.monotonic() - began:.1f} s; median answer {statistics.median(waits) * 1000:.0f} ms")
-    print(f"{busy:.0%} of a core, and at most {max(peak, peak_mib(host)):.0f} MiB")
+    print(f"{each * 10**6:.0f} µs of processor time a call, and at most {max(peak, peak_mib(host)):.0f} MiB")
 
 
 def main():
