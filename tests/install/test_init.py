@@ -184,7 +184,7 @@ def test_dear_days_that_come_often_are_ordinary_work(home, host):
 
 def test_a_past_that_may_be_nothing_but_a_runaway_raises_the_limits_only_so_far(home, host):
     work(home, days=1, calls=1500)
-    assert "If a peak was itself a runaway" in init(host.config).stdout
+    assert "between the usual limit and 5 times it.\nIf a peak was itself a runaway" in init(host.config).stdout
     assert [limits(host.config)[name] for name in ("session", "daily", "monthly")] == [500, 1000, 10_000]
 
 

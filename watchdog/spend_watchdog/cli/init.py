@@ -91,7 +91,7 @@ def _limit_lines(limits: first_limits.FirstLimits) -> Iterator[str]:
     for name, (rule, limit, peak) in limits.rules.items():
         yield f"  {name:{width}}  {limit_in_words(rule, limit * DOLLAR):36}  your peak: {dollars(peak)}"
     if limits.is_thin:
-        yield "That is little to go by, so these stay near the usual limits."
+        yield f"That is little to go by, so each is between the usual limit and {first_limits.MOST_RAISE} times it."
     if limits.runaways:
         days = listed([f"{day:%b %d} ({dollars(spent)})" for day, spent in limits.runaways.items()])
         yield f"Left out, as a likely runaway: {days}. If that was ordinary work, raise the limits in the file."

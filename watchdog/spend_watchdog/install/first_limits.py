@@ -21,7 +21,7 @@ from spend_watchdog.simulate.replay import replay, round_up, suggestions
 
 DAYS = 30
 _ENOUGH_DAYS = 5  # Spend on fewer is a thin past: it lowers no limit, and no day can be said to stand out from it.
-_MOST_RAISE = 5  # A thin past raises a limit to at most this many times the usual one.
+MOST_RAISE = 5  # A thin past raises a limit to at most this many times the usual one.
 _MOST_CUT = 2  # No limit is under the usual one divided by this. A light user, too, has a busy day now and then.
 _MOST_RUNAWAY_DAYS = 4  # A long weekend.
 _RUNAWAY_FACTOR = 5  # A runaway's day costs this many times as much as any ordinary one,
@@ -106,7 +106,7 @@ def _without(past: Past, starts: list[float], day: Period) -> Past:
 def _bounded(suggested: int, usual: int, limits: FirstLimits) -> int:
     """The less that is known, the nearer to the usual limit. Days that were left out may have been honest work."""
     lowest = usual if limits.is_thin or limits.warnings or limits.runaways else usual // _MOST_CUT
-    return max(lowest, min(suggested, _MOST_RAISE * usual) if limits.is_thin else suggested)
+    return max(lowest, min(suggested, MOST_RAISE * usual) if limits.is_thin else suggested)
 
 
 def _spent_since(pasts: Mapping[str, Past], start: float) -> int:
