@@ -13,7 +13,7 @@ from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.units import DAY, HOUR
 from spend_watchdog.daemon.snapshot import snapshot
 from spend_watchdog.diagnostics.burn import burns
-from spend_watchdog.diagnostics.report import Report
+from spend_watchdog.diagnostics.report import SpendReport
 from tests.support.world import PARTS
 
 BURST = "burst: {sources: api, spend: 50, within: 10m, stop: workers}"
@@ -187,7 +187,7 @@ def test_the_chart_adds_up_to_the_total(world, seed):
         world.spend(dice.randint(1, 99), at=start, until=start + dice.choice([0, 60, DAY]))
     world.run()
     for span in (1, HOUR, 7 * DAY, 366 * DAY):
-        report = Report(world.engine.context, world.now - span)
+        report = SpendReport(world.engine.context, world.now - span)
         assert sum(report.total.steps[step] for step in range(report.width)) == report.total.usd
     assert report.total.usd == sum(charge.usd for charge in world.api.charges.values())
 

@@ -9,7 +9,7 @@ from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.units import DAY
 from spend_watchdog.daemon.snapshot import snapshot
-from spend_watchdog.diagnostics.report import Report
+from spend_watchdog.diagnostics.report import SpendReport
 from tests.support.world import PARTS
 
 BURST = "burst: {sources: api, spend: 50, within: 10m, stop: workers}"
@@ -38,7 +38,7 @@ def logs(world, **paths):
 
 
 def reported(world):
-    return Report(world.engine.context, 7 * DAY).public()["usd"]
+    return SpendReport(world.engine.context, 7 * DAY).public()["usd"]
 
 
 def test_a_renamed_source_keeps_its_spend_and_counts_it_once_also_when_rolled_up(world):

@@ -52,7 +52,7 @@ def command(path: Path | None, enforce: bool, server: str | None) -> None:
         machine = machine._replace(variables=machine.variables | {NTFY_VARIABLE})
     config = FirstConfig(machine)
     click.echo("\n".join(["Found:", *(f"  {safe(line)}" for line in config.found)]))
-    gc.disable()  # A month of calls makes no cycles, and searching it for them takes a fifth of the time.
+    gc.disable()  # A month of calls has no reference cycles, and collecting would take a fifth of the time.
     try:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         limits = first_limits.fit(config.text(), file.parent, time.time(), ProgressLine())

@@ -41,7 +41,7 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
-        # A start and a first read make many objects that stay. At the default of 700, each is examined again and again.
+        # Collect less often: a start makes many lasting objects, which the default of 700 would scan over and over.
         gc.set_threshold(20_000)
         try:
             return super().invoke(ctx)

@@ -13,11 +13,11 @@ from spend_watchdog.core.text import counted, safe
 from spend_watchdog.core.units import Period, dollars, duration
 from spend_watchdog.daemon import offline
 from spend_watchdog.diagnostics import daily
-from spend_watchdog.diagnostics.report import LABELS, Report, Spending, Story
+from spend_watchdog.diagnostics.report import LABELS, SpendReport, Story, Totals
 from spend_watchdog.engine import messages
 from spend_watchdog.store.rollup import KEEP_DAYS
 
-_DATE = re.compile(r"\d+[-/]")  # How one begins, and a duration does not.
+_DATE = re.compile(r"\d+[-/]")  # A date begins like this, and a duration does not.
 _HEIGHT = 6
 _TOP = 5
 _TIMELINE_ENDS = 8  # Lines shown from each end. A respawning agent adds one a second.
@@ -45,7 +45,7 @@ def command(since: str, until: str | None, path: Path | None, as_json: bool, as_
         raise click.UsageError("--json does not go with --csv")
     config = load_config(path, secrets=False, alerts=False)
     with offline.opened(config) as (engine, _):
-        report = Report(engine.context, *_range(since.strip(), until, config.zone, engine.context.runtime.now()))
+        report = SpendReport(engine.context, *_range(since.strip(), until, config.zone, engine.context.runtime.now()))
         table = daily.as_csv(engine.context, report) if as_csv else ""
     if as_json:
         print_json(report.public())
@@ -87,7 +87,7 @@ def _day(text: str, zone: tzinfo, option: str) -> tuple[float, float]:
         raise click.BadParameter(f'"{safe(text, 40)}" is not a date such as 2026-03-01', param_hint=option) from None
 
 
-def _warnings(report: Report, config: Config) -> Iterator[str]:
+def _warnings(report: SpendReport, config: Config) -> Iterator[str]:
     if report.is_unknown:
         replay = messages.command(config, "simulate", "--history", "30d")
         yield f"a report shows what the daemon has read, and it has read nothing of this time. Try: {replay}"
@@ -97,19 +97,19 @@ def _warnings(report: Report, config: Config) -> Iterator[str]:
         yield f"spend before {datetime.fromtimestamp(time, config.zone):%Y-%m-%d %H:%M} may be missing from {name}"
 
 
-def _show(report: Report, config: Config, title: str) -> None:
+def _show(report: SpendReport, config: Config, title: str) -> None:
     total = "unknown" if report.is_unknown else "no total, as these sources may see the same spend"
     click.secho(f"{title}: {_dollars(report.total) if report.total else total} (times in {config.zone})", bold=True)
     for warning in _warnings(report, config):
         display.remark("warning", warning)
     width = max(map(len, report.sources))
-    for name, spending in report.sources.items():
-        click.echo(f"  {name:{width}}  {_summary(spending)}")
-    for name, spending in ({"Spend": report.total} if report.total else report.sources).items():
-        if spending.usd > 0:
+    for name, totals in report.sources.items():
+        click.echo(f"  {name:{width}}  {_summary(totals)}")
+    for name, totals in ({"Spend": report.total} if report.total else report.sources).items():
+        if totals.usd > 0:
             click.secho(f"\n{name} per {duration(report.step)}", bold=True)
-            _chart(report, spending, config.zone)
-            _tops(report, spending)
+            _chart(report, totals, config.zone)
+            _tops(report, totals)
     if report.allowances:
         click.secho("\nAllowances", bold=True)
     for line in report.allowances:
@@ -120,23 +120,23 @@ def _show(report: Report, config: Config, title: str) -> None:
         click.echo("\nNo incidents.")
 
 
-def _dollars(spending: Spending) -> str:
-    return dollars(spending.usd) + (" at API prices" if spending.subscription else "")
+def _dollars(totals: Totals) -> str:
+    return dollars(totals.usd) + (" at API prices" if totals.subscription else "")
 
 
-def _summary(spending: Spending) -> str:
-    if spending.last_read is None and not spending.usd:
+def _summary(totals: Totals) -> str:
+    if totals.last_read is None and not totals.usd:
         return "unknown: never read"
-    counts = (counted(n, unit) for n, unit in ((spending.tokens, "token"), (spending.calls, "call")) if n)
-    amounts = ", ".join([_dollars(spending) + (" (partly estimated)" if spending.estimated else ""), *counts])
-    return f"{amounts}; {display.age(spending.last_read)}"
+    counts = (counted(n, unit) for n, unit in ((totals.tokens, "token"), (totals.calls, "call")) if n)
+    amounts = ", ".join([_dollars(totals) + (" (partly estimated)" if totals.estimated else ""), *counts])
+    return f"{amounts}; {display.age(totals.last_read)}"
 
 
-def _chart(report: Report, spending: Spending, zone: tzinfo) -> None:
+def _chart(report: SpendReport, totals: Totals, zone: tzinfo) -> None:
     shades = " ▁▂▃▄▅▆▇█" if display.is_terminal() else " ...::::#"
-    peak = max(spending.steps.values())
+    peak = max(totals.steps.values())
     # Rounded up, so that no spend looks like none.
-    eighths = [-(-spending.steps[step] * _HEIGHT * 8 // peak) for step in range(report.width)]
+    eighths = [-(-totals.steps[step] * _HEIGHT * 8 // peak) for step in range(report.width)]
     margin = len(dollars(peak))
     for row in reversed(range(_HEIGHT)):
         cells = "".join(shades[min(max(height - row * 8, 0), 8)] for height in eighths).rstrip()
@@ -150,14 +150,14 @@ def _chart(report: Report, spending: Spending, zone: tzinfo) -> None:
     click.echo(f"  {'':{margin}}  {start}{end:>{max(0, report.width - len(start))}}{legend}")
 
 
-def _tops(report: Report, spending: Spending) -> None:
+def _tops(report: SpendReport, totals: Totals) -> None:
     for label in LABELS:
-        if top := spending.top(label)[:_TOP]:
+        if top := totals.top(label)[:_TOP]:
             click.secho(f"\nTop {label}s", bold=True)
             width = len(dollars(top[0][1]))
             for value, usd in top:
                 name = safe(report.names.shown(value))
-                click.echo(f"  {display.bar(usd / spending.usd, 'cyan')}  {dollars(usd):>{width}}  {name}")
+                click.echo(f"  {display.bar(usd / totals.usd, 'cyan')}  {dollars(usd):>{width}}  {name}")
 
 
 def _tell(story: Story, zone: tzinfo) -> None:

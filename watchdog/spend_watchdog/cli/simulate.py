@@ -26,7 +26,7 @@ def _read_with(parse: Callable[[str], float]) -> Callable[[click.Context, click.
         if text is None:
             return None
         try:
-            if re.match(r"0\d", text):  # What a shell leaves of $1050.
+            if re.match(r"0\d", text):  # A shell expands an unquoted $1050 to 050.
                 raise ValueError("starts with a zero")
             return parse(text.strip())
         except ValueError as error:

@@ -18,7 +18,10 @@ class Binding:
 
 
 def mentions(config: Config, source: str) -> dict[str, bool]:
-    """Each id or name that the config gives for this source's keys, and whether it can only be one of them."""
+    """Each id or name that the config gives for this source's keys.
+
+    Its value is False if only rules with several sources give it, so that it may mean another source's key.
+    """
     values: dict[str, bool] = {}
     for rule in config.rules.values():
         if source in rule.sources:

@@ -61,5 +61,5 @@ def _model_figures(listing: PriceList, model: "ModelInfo", when: datetime) -> tu
 
 
 def _moved_wildly(before: Decimal, after: Decimal) -> bool:
-    """What was free may come to cost something."""
+    """False for a model that was free, which may fairly come to cost something."""
     return before > 0 and not before / _WILD < after < before * _WILD

@@ -23,7 +23,7 @@ _INPUT, _OUTPUT = "input_tokens", "output_tokens"
 _READ, _WRITE, _WRITE_1H = "cache_read_tokens", "cache_write_tokens", "cache_write_1h_tokens"
 # The cache ratios of a model that has no family.
 _USUAL_RATIOS = {_INPUT: Decimal(1), _READ: Decimal("0.1")}
-# On the price of a relative that is not the release next door. Between generations prices move more, and mostly up.
+# A guess from a relative of another generation is raised by this: prices move more between those, and mostly up.
 _MARGIN = Decimal("1.33")
 # Anthropic's surcharge for inference kept within the US, which the list leaves out.
 _US_ONLY = Decimal("1.1")
@@ -50,7 +50,10 @@ class Cost(NamedTuple):
 
 
 class _Tariff(NamedTuple):
-    """A total includes its parts, so here a part has only what it costs on top: less than nothing, if cached."""
+    """One model's rates. A total includes its parts, so a part's rate is only the difference from the total's.
+
+    At $3 for input and $0.30 for a cache read, `input_tokens` has 3 and `cache_read_tokens` has -2.7.
+    """
 
     tiers: Tiers
     own: bool = False  # The config gives it.

@@ -51,9 +51,9 @@ class Part(Settings):
     type: Text
 
     def origin(self) -> dict[str, Any]:
-        """The settings that say what it reads, stops or tells, as against when. It is known by these if renamed.
+        """The settings by which it is recognised after a rename: all but those for timing and alert level.
 
-        A short digest of them is stored. That gives no key away, but would confirm a guess at a password.
+        A short digest of them is stored. A key is too long to guess from that, but leave out any password.
         """
         return {key: value for key, value in self if key not in ("every", "lag", "blind_after", "min_level")}
 

@@ -43,6 +43,7 @@ class Alert:
 
     @property
     def reach(self) -> Level:
+        """The level that is compared with a channel's `min_level`."""
         return "critical" if self.is_outcome else self.level
 
     @property
@@ -60,7 +61,7 @@ class Alert:
         return LEVELS.index(self.reach) >= LEVELS.index(min_level)
 
     def without(self, outdated: Container[Subject]) -> "Alert | None":
-        """Less its warnings about these. None if nothing is left."""
+        """This alert without its warnings about `outdated`. None if nothing is left."""
         kept = {
             subject: line
             for subject, line in zip(self.warns_of, self.headlines, strict=False)

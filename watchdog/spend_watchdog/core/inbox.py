@@ -22,7 +22,7 @@ class ResumeRequest:
 
 @dataclass(frozen=True)
 class AckRequest:
-    acknowledged_by: str
+    acknowledged_by: str  # Not `by`: in a request file, this name is what tells it from a resume.
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Command(NamedTuple):
 
     request: Request
     reply: Callable[[Reply], None]
-    program: str | None = None  # What commands start with where this one was typed, if that is not a shell.
+    program: str | None = None  # The first word of any command that the reply suggests, such as `/watchdog`.
 
 
 class Push(NamedTuple):
@@ -86,7 +86,7 @@ class Inbox:
         # The engine sets these two, for listeners to read.
         self.dry_run = False
         self.stopping = False  # A stop has just begun, and should have the processor to itself.
-        # The daemon sets this. It gives the status for a chat in which commands start with the word given.
+        # The daemon sets this. It gives the lines of `status`, with `program` as the first word of commands in them.
         self.status: Callable[[str], list[str]] = lambda program: ["The watchdog is starting."]
 
     def __bool__(self) -> bool:

@@ -24,7 +24,7 @@ class Meter(ABC):
         self.resumes = resumes
         self.changed: dict[str, None] = {}  # The groups with spend that the judge has yet to look at, oldest first.
         self.labels: dict[str, Labels] = {}  # Of each group's latest charge.
-        self.sources: dict[str, str] = {}  # Likewise.
+        self.sources: dict[str, str] = {}  # Of each group's latest charge.
         self.values: dict[str, int] = {}  # The highest value of each group that has any, as of its latest verdicts.
 
     def verdicts_of(self, group: str, now: float) -> list[Verdict]:
@@ -77,7 +77,7 @@ class ChargeMeter(Meter):
                 self._last_estimate[group] = max(self._dated(charge).end, self._last_estimate.get(group, 0))
 
     def counts(self, entry: Entry) -> int:
-        """How much of a charge counts: all of it, unless a resume has drawn a line under it."""
+        """How much of a charge counts: all of it, unless it is from before a resume."""
         if self.resumes and (resume := latest_resume(self.resumes, self.rule, entry.charge.labels)):
             return resume.counts(entry, self.rule)
         return entry.charge.amount(self.rule.measure)
@@ -95,11 +95,11 @@ class ChargeMeter(Meter):
         """The total of the window or period that is running now, with no look back for late data."""
 
     def exact_spans(self, now: float) -> list[tuple[float, float]]:
-        """Where it needs the time of each stored charge. For the time between two of these spans, a sum will do."""
+        """The spans in which it needs each stored charge with its time. Between two of them, a sum will do."""
         return [(0, now + DAY)]
 
     def filled(self) -> None:
-        """What was stored has been added."""
+        """Called once all the stored charges have been added."""
 
     def _dated(self, charge: Charge) -> Charge:
         return charge

@@ -49,12 +49,12 @@ class Poll:
     since: float  # No rule needs spend from before this.
     memo: Mapping[str, Any]  # What earlier readings asked to have remembered. Read only.
     continued: bool = False  # The previous reading said `more`.
-    part: frozenset[str] | None = None  # One of those that `Source.split` gave. Nothing else is to be read.
+    part: frozenset[str] | None = None  # If set, read only this, which is one item of `Source.split`.
 
 
 @dataclass
 class Reading:
-    """Charges and memo are stored in one transaction, so a source's place and its spend never part."""
+    """Charges and memo are stored in one transaction, so a crash cannot keep one and lose the other."""
 
     charges: list[Charge] = field(default_factory=list)
     memo: dict[str, Any] = field(default_factory=dict)  # JSON values to set; None removes a key.
@@ -64,9 +64,8 @@ class Reading:
     running: list[Gauge] | None = None  # For `rate` rules: all that runs now.
     names: dict[str, str] = field(default_factory=dict)  # A label value, such as a key's id, to its name.
     notices: list[Notice] = field(default_factory=list)
-    faults: list[str] | None = (
-        None  # What is wrong although all was read. It stands until a reading gives another list.
-    )
+    # What is wrong although all was read. It stands until a reading gives another list.
+    faults: list[str] | None = None
     error: str | None = None  # A part could not be read, although the rest was.
     sound: bool = True  # If False, it is filed but counts as a failed poll, for the reason in `error`.
     more: bool = False  # Poll again at once.
@@ -170,7 +169,7 @@ class Target(ABC):
         return label == self.narrows_by
 
     def stranded(self) -> list[tuple[Resource, dict[str, Any]]]:
-        """What itself bears a note of being stopped, with the data to undo that. It outlasts a lost `state_dir`."""
+        """Resources that `stop` has marked, each with the undo data in its mark. For when `state_dir` is lost."""
         return []
 
     def probe(self) -> list[Finding]:

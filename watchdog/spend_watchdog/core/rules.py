@@ -65,10 +65,10 @@ class Rule:
 
 @dataclass(frozen=True)
 class Resume:
-    """The line that a resume draws under a group's spend."""
+    """When a group was resumed. Its spend from before that no longer counts."""
 
     at: float
-    serial: int  # Of the last reading before it.
+    serial: int  # Of the last reading before the resume.
     allow: int | None = None  # The limit for the rest of the period that holds `at`.
     each: str | None = None  # The label whose value the group was. Format 1 did not store it.
     newest: float = 0  # The latest start of a charge that was read before it. A wrong clock can put that after `at`.
@@ -84,7 +84,7 @@ class Resume:
 
 
 def latest_resume(resumes: Mapping[str, Resume], rule: Rule, labels: Labels) -> Resume | None:
-    """The last line drawn under a charge with these labels. It stays where it is if the rule's `each` is edited."""
+    """The latest resume that applies to a charge with these labels, even if `each` has been edited since."""
     values = dict(labels)
     found = []
     for group in (EVERYTHING, UNLABELLED, *values.values()):

@@ -39,7 +39,7 @@ def burns(config: Config, seen: Snapshot, now: float) -> dict[str, Burn]:
 
 
 def _recent(config: Config, store: Store, seen: Snapshot, source: str, now: float) -> list[Charge]:
-    """Less what was spent by something that has since been stopped. If it spends on, that counts."""
+    """The source's latest charges, leaving out those that a stopped group made before its stop."""
     settings = config.sources[source]
     since = now - settings.lag - settings.every - max(settings.resolution, _SPAN)
     charges = [entry.charge for entry in store.ledger.entries(source, since)]

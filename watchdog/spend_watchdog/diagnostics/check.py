@@ -45,7 +45,7 @@ def check(config: Config) -> tuple[Snapshot, dict[str, TargetCheck]]:
         checker = _Checker(engine, run_until)
         checker.read(config.sources)  # First, since a poll may bind the name of a key that a target lists.
         targets = checker.targets()
-        probes = checker.each({name: (r.source.probe, r.source.deadline) for name, r in engine.pollers.items()})
+        probes = checker.run_all({name: (r.source.probe, r.source.deadline) for name, r in engine.pollers.items()})
         found = snapshot(engine, running=running)
     if running and (latest := control.read_status(config.state_dir)) and latest[0].config_modified != config.modified:
         found.warnings.append("the running daemon has another config, so this is not what it does. Reload it")
@@ -76,7 +76,7 @@ class _Checker:
             poller.read_once()
         self._run_until(lambda: all(poller.finished for poller in pollers))
 
-    def each(self, jobs: Mapping[str, tuple[Callable[[], T], float]]) -> dict[str, T | Failure]:
+    def run_all(self, jobs: Mapping[str, tuple[Callable[[], T], float]]) -> dict[str, T | Failure]:
         """Run these jobs at once, each under its deadline."""
         results: dict[str, T | Failure] = {}
         for name, (work, deadline) in jobs.items():
@@ -88,11 +88,11 @@ class _Checker:
         """A target may find nothing because no agent runs. If the agent's log grows meanwhile, it misses the agent."""
         config = self._engine.context.config
         checks = self._try(config.targets)
-        toothless = [r for r in config.rules.values() if r.stop and all(checks[t].selects_nothing for t in r.stop)]
-        if not (growing := self._growing({name for rule in toothless for name in rule.sources})):
+        suspects = [r for r in config.rules.values() if r.stop and all(checks[t].selects_nothing for t in r.stop)]
+        if not (growing := self._growing({name for rule in suspects for name in rule.sources})):
             return checks
-        checks |= self._try({name for rule in toothless for name in rule.stop})  # The agent may have only just begun.
-        for rule in toothless:
+        checks |= self._try({name for rule in suspects for name in rule.stop})  # The agent may have only just begun.
+        for rule in suspects:
             logs = [name for name in rule.sources if (rule.name, name) in growing]
             if logs and all(checks[name].selects_nothing for name in rule.stop):
                 text = f"it finds nothing while {listed(logs)} logs new spend, so rule {rule.name} would stop nothing"
@@ -102,7 +102,7 @@ class _Checker:
 
     def _try(self, names: Iterable[str]) -> dict[str, TargetCheck]:
         sweep, targets = Sweep(key_ids=self._engine.context.key_ids()), self._engine.enforcer.targets
-        results = self.each({name: (partial(_try, targets[name], sweep), targets[name].deadline) for name in names})
+        results = self.run_all({name: (partial(_try, targets[name], sweep), targets[name].deadline) for name in names})
         return {
             name: TargetCheck("cannot be checked", [], [Finding("fault", str(r))]) if isinstance(r, Failure) else r
             for name, r in results.items()

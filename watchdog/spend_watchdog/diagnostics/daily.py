@@ -8,13 +8,13 @@ from decimal import Decimal
 
 from spend_watchdog.core.charges import Charge, Labels
 from spend_watchdog.core.units import DOLLAR, Period
-from spend_watchdog.diagnostics.report import Report, database_errors
+from spend_watchdog.diagnostics.report import SpendReport, database_errors
 from spend_watchdog.engine.context import Context
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def as_csv(context: Context, report: Report) -> str:
+def as_csv(context: Context, report: SpendReport) -> str:
     with database_errors(context.store):
         days = _by_day(context, report)
     sources = context.config.sources.values()
@@ -32,7 +32,7 @@ def as_csv(context: Context, report: Report) -> str:
     return text.getvalue()
 
 
-def _by_day(context: Context, report: Report) -> dict[tuple[str, str, Labels], list[Charge]]:
+def _by_day(context: Context, report: SpendReport) -> dict[tuple[str, str, Labels], list[Charge]]:
     """By day, source and labels: the part of each charge that falls there."""
     day, starts = Period("day", context.config.zone), [report.since]
     while (midnight := day.around(starts[-1])[1]) < report.until:

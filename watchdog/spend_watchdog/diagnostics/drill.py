@@ -1,4 +1,4 @@
-"""`drill`: a real alert through every channel, a real kill of dummies, and every target up to the harm."""
+"""`drill`: a real alert through every channel, a real kill of dummies, and each target's harmless checks."""
 
 import os
 import signal
@@ -76,7 +76,7 @@ def rehearse(config: Config) -> Rehearsal:
 
 
 def listening(config: Config, snapshot: Snapshot) -> list[Finding]:
-    """The daemon's word for it. A socket of the drill's own would be given some of the daemon's presses."""
+    """Whether the daemon is connected for buttons. Slack would give a second socket some of the presses."""
     findings = []
     for name in (name for name, settings in config.alerts.items() if settings.has_buttons()):
         if name in snapshot.alerts and snapshot.alerts[name].listening:

@@ -27,7 +27,7 @@ _TOP = 10
 
 
 @dataclass
-class Spending:
+class Totals:
     last_read: float | None = None  # None too if no reading went back as far as the range.
     subscription: bool = False
     usd: int = 0
@@ -47,7 +47,7 @@ class Story(NamedTuple):
     timeline: list[JournalLine]
 
 
-class Report:
+class SpendReport:
     def __init__(self, context: Context, since: float, until: float | None = None) -> None:
         """With no `until`, it reaches to the present."""
         config, store = context.config, context.store
@@ -62,17 +62,17 @@ class Report:
         healths = {name: store.health.get(name) or SourceHealth() for name in config.sources}
         reach = {name: _read_from(config, name, health) for name, health in healths.items()}
         self.sources = {
-            name: Spending(health.last_read if reach[name] < self.cut else None, health.subscription)
+            name: Totals(health.last_read if reach[name] < self.cut else None, health.subscription)
             for name, health in healths.items()
         }
         # What these have spent is unknown, which is not the same as nothing.
         self.unseen = [name for name, health in healths.items() if health.error or not self.sources[name].last_read]
         self.begin_late = {name: time for name, time in reach.items() if time > since}
-        self.total = None if _may_overlap(config) else Spending(subscription=context.on_subscription(config.sources))
+        self.total = None if _may_overlap(config) else Totals(subscription=context.on_subscription(config.sources))
         with database_errors(store):
             starts = [since, *(self.first + step * self.step for step in range(1, self.width))]
-            for name, spending in self.sources.items():
-                both = [spending, self.total] if self.total else [spending]
+            for name, totals in self.sources.items():
+                both = [totals, self.total] if self.total else [totals]
                 for charge in self.charges(name, ()):
                     self._add(both, charge)
                 for charge in self.charges(name, starts, by_labels=False):
@@ -83,7 +83,7 @@ class Report:
         if store.set_aside:
             raise Failure(store.set_aside)
         self.stories.sort(key=lambda story: story.incident.id)
-        self.is_unknown = not any(spending.last_read or spending.usd for spending in self.sources.values())
+        self.is_unknown = not any(totals.last_read or totals.usd for totals in self.sources.values())
         if self.is_unknown:
             self.total = None
 
@@ -114,7 +114,7 @@ class Report:
             "until": iso(self.until),
             "usd": self.total and _usd(self.total.usd),
             "incomplete": self.unseen,
-            "sources": {name: self._public(spending) for name, spending in self.sources.items()},
+            "sources": {name: self._public(totals) for name, totals in self.sources.items()},
             "incidents": [
                 {
                     "id": incident.id,
@@ -133,32 +133,32 @@ class Report:
             "allowances": [{"time": iso(line.time), "detail": line.detail} for line in self.allowances],
         }
 
-    def _public(self, spending: Spending) -> dict[str, Any]:
+    def _public(self, totals: Totals) -> dict[str, Any]:
         return {
-            "last_read": spending.last_read and iso(spending.last_read),
-            "usd": _usd(spending.usd),
-            "tokens": spending.tokens,
-            "calls": spending.calls,
-            "estimated": spending.estimated,
-            "subscription": spending.subscription,
-            "series": {iso(self.first + n * self.step): _usd(spending.steps[n]) for n in range(self.width)},
-            "top": {label: {k: _usd(usd) for k, usd in top} for label in LABELS if (top := spending.top(label))},
+            "last_read": totals.last_read and iso(totals.last_read),
+            "usd": _usd(totals.usd),
+            "tokens": totals.tokens,
+            "calls": totals.calls,
+            "estimated": totals.estimated,
+            "subscription": totals.subscription,
+            "series": {iso(self.first + n * self.step): _usd(totals.steps[n]) for n in range(self.width)},
+            "top": {label: {k: _usd(usd) for k, usd in top} for label in LABELS if (top := totals.top(label))},
         }
 
-    def _add(self, spendings: list[Spending], charge: Charge) -> None:
+    def _add(self, into: list[Totals], charge: Charge) -> None:
         [(_, part)] = self.parts(charge, [self.since])
-        for spending in spendings:
-            spending.usd += part.usd
-            spending.tokens += part.tokens
-            spending.calls += part.calls
-            spending.estimated |= part.estimated
+        for totals in into:
+            totals.usd += part.usd
+            totals.tokens += part.tokens
+            totals.calls += part.calls
+            totals.estimated |= part.estimated
             for label, value in part.labels:
-                spending.by_label[label][value] += part.usd
+                totals.by_label[label][value] += part.usd
 
-    def _spread(self, spendings: list[Spending], charge: Charge, starts: Sequence[float]) -> None:
+    def _spread(self, into: list[Totals], charge: Charge, starts: Sequence[float]) -> None:
         for step, part in self.parts(charge, starts):
-            for spending in spendings:
-                spending.steps[step] += part.usd
+            for totals in into:
+                totals.steps[step] += part.usd
 
 
 @contextmanager

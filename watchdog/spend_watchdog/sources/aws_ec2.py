@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from spend_watchdog.clients.aws.hourly import Hourly, Offer, PriceList, Quote, price_list
+from spend_watchdog.clients.aws.hourly import Hourly, InstancePrices, Product, Quote, instance_prices
 from spend_watchdog.clients.aws.instances import Instance, instances
 from spend_watchdog.clients.aws.regions import RegionScan
 from spend_watchdog.clients.aws.settings import (
@@ -239,7 +239,7 @@ class Ec2Source(Source):
         horizon = min(poll.since, now - _HISTORY)
         owing = {r: [i for i in listed if fleets[r].owes(i, now, horizon)] for r, listed in answers.items()}
 
-        prices = price_list(account)
+        prices = instance_prices(account)
         for offer, quote in _recalled(poll.memo).items():
             prices.quotes.setdefault(offer, quote)
         prices.look_up((instance for listed in owing.values() for instance in listed), self._own_prices, now)
@@ -268,7 +268,7 @@ class Ec2Source(Source):
     def _list(self, region: str) -> list[Instance]:
         return [instance for instance in instances(self._settings.account(), region) if self._settings.counts(instance)]
 
-    def _price(self, prices: PriceList, guesses: dict[str, Notice], instance: Instance) -> Hourly:
+    def _price(self, prices: InstancePrices, guesses: dict[str, Notice], instance: Instance) -> Hourly:
         price = prices.price(instance, self._own_prices)
         if price.guess:
             text = (
@@ -279,5 +279,5 @@ class Ec2Source(Source):
         return price
 
 
-def _recalled(memo: Mapping[str, Any]) -> dict[Offer, Quote]:
-    return {Offer(*row[:-2]): Quote(*row[-2:]) for row in memo.get("prices", ())}
+def _recalled(memo: Mapping[str, Any]) -> dict[Product, Quote]:
+    return {Product(*row[:-2]): Quote(*row[-2:]) for row in memo.get("prices", ())}

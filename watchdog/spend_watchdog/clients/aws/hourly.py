@@ -40,7 +40,7 @@ class Hourly(NamedTuple):
     guess: str | None = None  # If it is an estimate, why.
 
 
-class Offer(NamedTuple):
+class Product(NamedTuple):
     """What AWS puts one price on. A zone makes it the Spot price."""
 
     region: str
@@ -55,76 +55,77 @@ class Quote(NamedTuple):
     dated: float
 
 
-class PriceList:
+class InstancePrices:
     def __init__(self, account: AwsAccount) -> None:
         self._account = account
         self._turns = Semaphore(_AT_ONCE)
-        self._fanout: Fanout[Offer, int] = Fanout(_WAIT, first_timeout=_WAIT)
-        self._failed: dict[Offer, tuple[float, str]] = {}
-        self.quotes: dict[Offer, Quote] = {}
+        self._fanout: Fanout[Product, int] = Fanout(_WAIT, first_timeout=_WAIT)
+        self._failed: dict[Product, tuple[float, str]] = {}
+        self.quotes: dict[Product, Quote] = {}
 
     def look_up(self, fleet: Iterable[Instance], own: Mapping[str, int], now: float) -> None:
         """Ask for the prices that are missing or old. An old one stays until AWS gives another."""
-        offers = {offer for instance in fleet if instance.type not in own for offer in _offers(instance)}
-        found = self._fanout.ask([offer for offer in offers if self._is_due(offer, now)], self._fetch)
-        self.quotes.update((offer, Quote(usd, now)) for offer, usd in found.answers.items())
-        for offer, failure in found.failures.items():
+        products = {product for instance in fleet if instance.type not in own for product in _products(instance)}
+        found = self._fanout.ask([product for product in products if self._is_due(product, now)], self._fetch)
+        self.quotes.update((product, Quote(usd, now)) for product, usd in found.answers.items())
+        for product, failure in found.failures.items():
             # An answer that is only late is picked up by the next poll.
-            self._failed[offer] = now if offer not in self._fanout else 0, str(failure)
+            self._failed[product] = now if product not in self._fanout else 0, str(failure)
 
     def price(self, instance: Instance, own: Mapping[str, int]) -> Hourly:
         """From what is already known."""
         if instance.type in own:
             return Hourly(own[instance.type])
-        exact, *rest = _offers(instance)
+        exact, *rest = _products(instance)
         if quote := self.quotes.get(exact):
             return Hourly(quote.usd)
         why = self._failed.get(exact, (0, "it has not been looked up"))[1]
         on_demand = self.quotes.get(rest[0]) if rest else None
         return Hourly(on_demand.usd if on_demand else _guess(instance), why)
 
-    def _is_due(self, offer: Offer, now: float) -> bool:
-        if offer in self._failed and abs(now - self._failed[offer][0]) < _RETRY_AFTER:
+    def _is_due(self, product: Product, now: float) -> bool:
+        if product in self._failed and abs(now - self._failed[product][0]) < _RETRY_AFTER:
             return False
-        return offer not in self.quotes or abs(now - self.quotes[offer].dated) >= (HOUR if offer.zone else DAY)
+        return product not in self.quotes or abs(now - self.quotes[product].dated) >= (HOUR if product.zone else DAY)
 
-    def _fetch(self, offer: Offer) -> int:
-        if offer.zone:
-            usd = max(self._spot_prices(offer), default=0)
+    def _fetch(self, product: Product) -> int:
+        if product.zone:
+            usd = max(self._spot_prices(product), default=0)
         else:
             with self._turns:
-                usd = max(self._list_prices(offer, "Shared" if offer.tenancy == "default" else "Dedicated"), default=0)
-                if not usd and "metal" in offer.type:
-                    usd = max(self._list_prices(offer, "Dedicated"), default=0)
+                tenancy = "Shared" if product.tenancy == "default" else "Dedicated"
+                usd = max(self._list_prices(product, tenancy), default=0)
+                if not usd and "metal" in product.type:
+                    usd = max(self._list_prices(product, "Dedicated"), default=0)
         if usd < _LOWEST_PRICE:
-            raise Failure(f"AWS lists no {'Spot ' if offer.zone else ''}price for it")
+            raise Failure(f"AWS lists no {'Spot ' if product.zone else ''}price for it")
         return usd
 
-    def _list_prices(self, offer: Offer, tenancy: str) -> Iterator[int]:
-        wanted = {"regionCode": offer.region, "instanceType": offer.type, "tenancy": tenancy}
+    def _list_prices(self, product: Product, tenancy: str) -> Iterator[int]:
+        wanted = {"regionCode": product.region, "instanceType": product.type, "tenancy": tenancy}
         wanted |= {"capacitystatus": "Used", "marketoption": "OnDemand"}
-        if offer.operation in _SYSTEMS:
-            wanted |= {"operatingSystem": _SYSTEMS[offer.operation][0], "preInstalledSw": "NA"}
+        if product.operation in _SYSTEMS:
+            wanted |= {"operatingSystem": _SYSTEMS[product.operation][0], "preInstalledSw": "NA"}
         else:
-            wanted["operation"] = offer.operation
+            wanted["operation"] = product.operation
         filters = [{"Type": "TERM_MATCH", "Field": name, "Value": value} for name, value in wanted.items()]
         # Where several licence models match, the most expensive is the one that includes the licence.
         for text in self._account.items(
             "pricing:GetProducts", "PriceList", _PRICING_REGION, ServiceCode="AmazonEC2", Filters=filters
         ):
             listing = json.loads(text)
-            if listing["product"]["attributes"].get("instanceType") == offer.type:
+            if listing["product"]["attributes"].get("instanceType") == product.type:
                 for term in listing["terms"].get("OnDemand", {}).values():
                     for dimension in term["priceDimensions"].values():
                         yield micros(Decimal(dimension["pricePerUnit"].get("USD", 0)))
 
-    def _spot_prices(self, offer: Offer) -> Iterator[int]:
-        system = _SYSTEMS.get(offer.operation, _SYSTEMS["RunInstances"])[1]
+    def _spot_prices(self, product: Product) -> Iterator[int]:
+        system = _SYSTEMS.get(product.operation, _SYSTEMS["RunInstances"])[1]
         reply = self._account.call(
             "ec2:DescribeSpotPriceHistory",
-            offer.region,
-            InstanceTypes=[offer.type],
-            AvailabilityZone=offer.zone,
+            product.region,
+            InstanceTypes=[product.type],
+            AvailabilityZone=product.zone,
             ProductDescriptions=[system, f"{system} (Amazon VPC)"],
             StartTime=datetime.now(UTC),
         )
@@ -133,12 +134,12 @@ class PriceList:
 
 
 # The target ranks instances by what the source has already looked up.
-price_list = lru_cache(maxsize=64)(PriceList)
+instance_prices = lru_cache(maxsize=64)(InstancePrices)
 
 
-def _offers(instance: Instance) -> list[Offer]:
+def _products(instance: Instance) -> list[Product]:
     """The instance's own, and for Spot also the on-demand price, which it never exceeds."""
-    on_demand = Offer(instance.region, instance.type, instance.operation, instance.tenancy)
+    on_demand = Product(instance.region, instance.type, instance.operation, instance.tenancy)
     return [on_demand._replace(zone=instance.zone), on_demand] if instance.spot and instance.zone else [on_demand]
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from spend_watchdog.clients.aws.fanout import LONG_WAIT, SHORT_WAIT
-from spend_watchdog.clients.aws.hourly import price_list
+from spend_watchdog.clients.aws.hourly import instance_prices
 from spend_watchdog.clients.aws.instances import Instance, instances
 from spend_watchdog.clients.aws.metadata import own_instance
 from spend_watchdog.clients.aws.regions import RegionScan
@@ -172,7 +172,7 @@ class Ec2Target(Target):
 
     def _sort_out(self, listing: Sequence[Instance]) -> tuple[list[Instance], list[str]]:
         """Those that may be stopped, costliest first, and notes on the others."""
-        prices = price_list(self._settings.account())
+        prices = instance_prices(self._settings.account())
         selected = []
         spared: dict[str, list[str]] = {}
         for instance in sorted(listing, key=lambda instance: -prices.price(instance, self._own_prices).usd):
