@@ -120,6 +120,11 @@ def test_every_yaml_example_goes_through_the_real_loader(block, tmp_path):
     assert load(tmp_path / "config.yaml", secrets=False).rules
 
 
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in ROOT.glob("docs/**/*.md") if f"({page.relative_to(ROOT)}" not in readme] == []
+
+
 @every_page
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
