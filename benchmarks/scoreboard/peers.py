@@ -10,6 +10,7 @@ PYTHON = {
     "c7n": {"c7n": "0.9.53"},
 }
 CCUSAGE = "20.0.24"
+PORTKEY = "1.15.2"
 
 
 def version(name):
@@ -34,10 +35,15 @@ class Peers:
         return home
 
     def ccusage(self):
-        home = self.folder / f"ccusage-{CCUSAGE}"
-        command = home / "node_modules/.bin/ccusage"
-        if not command.exists():
-            print(f"Installing ccusage in {home}", file=sys.stderr)
+        return str(self._npm("ccusage", CCUSAGE) / "node_modules/.bin/ccusage")
+
+    def portkey(self):
+        return str(self._npm("@portkey-ai/gateway", PORTKEY))
+
+    def _npm(self, package, pin):
+        home = self.folder / f"{package.lstrip('@').partition('/')[0]}-{pin}"
+        if not (home / "node_modules" / package).exists():
+            print(f"Installing {package} in {home}", file=sys.stderr)
             npm = ["npm", "install", "--silent", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix", home]
-            subprocess.run([*npm, f"ccusage@{CCUSAGE}"], check=True)
-        return str(command)
+            subprocess.run([*npm, f"{package}@{pin}"], check=True)
+        return home
