@@ -1,5 +1,7 @@
 """`exec` fails closed: a request that goes round the meter ends the run. In private namespaces, with made-up names."""
 
+import socket
+import struct
 import subprocess
 import sys
 
@@ -7,7 +9,7 @@ import pytest
 
 from tests.support.host import PROGRAM, eventually
 from tests.support.private import private, set_names
-from tests.support.uploads import ADDRESS, Sender, sink
+from tests.support.uploads import ADDRESS, PORT, Sender, sink
 
 HOST = "api.openai.com"
 PRELUDE = f"""
@@ -21,13 +23,13 @@ def send(size, host="{HOST}", port=443):
 """
 
 
-def start(host, flags, code, env=None):
+def start(host, flags, code, env=None, names=HOST, **options):
     """The agent runs as a shell's child, as a tool that an agent calls does."""
-    set_names({ADDRESS: HOST})
+    set_names({ADDRESS: names})
     (host.folder / "helper.py").write_text(PRELUDE + code)
     command = ["sh", "-c", f"{sys.executable} -S helper.py; exit $?"]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return host.spawn([*PROGRAM, "exec", *flags.split(), "--", *command], env, cwd=host.folder, text=True, **pipes)
+    options |= dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return host.spawn([*PROGRAM, "exec", *flags.split(), "--", *command], env, cwd=host.folder, text=True, **options)
 
 
 @private
@@ -42,13 +44,28 @@ def test_a_request_straight_to_a_provider_ends_the_run_without_the_usual_grace_a
 
 
 @private
-def test_a_loop_of_brief_requests_to_the_host_behind_its_base_url_is_caught(host):
+def test_a_loop_of_brief_requests_to_a_host_that_the_user_names_is_caught(host):
     sink(8080)
     code = "while True: (kept := send(20_000, '127.0.0.1', 8080), time.sleep(0.01), kept.close(), time.sleep(0.1))"
-    run = start(host, "--calls 5", code, {"OPENAI_BASE_URL": "http://127.0.0.1:8080/v1"})
+    run = start(host, "--calls 5 --host localhost:8080", code)
 
     assert run.wait(60) == 3
-    assert "] sent a request straight to 127.0.0.1:8080" in run.stderr.read()
+    assert "] sent a request straight to localhost:8080" in run.stderr.read()
+
+
+@private
+def test_where_the_command_is_meant_to_connect_straight_it_is_a_warning(host):
+    """The server behind a base URL may serve tools too, and a site in NO_PROXY may have a provider's address."""
+    sink(), sink(8080)
+    env = {"OPENAI_BASE_URL": "http://localhost:8080/v1", "NO_PROXY": ".other.test,10.0.0.0/8,git.test"}
+    code = "kept = send(20_000, 'localhost', 8080); input(); kept = send(20_000, 'git.test'); input()"
+    run = start(host, "--spend 5", code, env, names=f"{HOST} git.test")
+
+    assert "] sent a request straight to localhost:8080, where it is not metered\n" in run.stderr.readline()
+    print(file=run.stdin, flush=True)
+    assert f"] sent a request straight to {HOST} or git.test, where it is not metered\n" in run.stderr.readline()
+    run.communicate("\n")
+    assert run.returncode == 0
 
 
 @pytest.mark.parametrize("flags", ["--spend 5 --allow-unmetered", "--spend 5 --no-intercept", "--time 1h"])
@@ -63,12 +80,13 @@ def test_where_it_is_allowed_it_is_a_warning(host, flags):
 
 
 @private
-def test_small_talk_other_addresses_and_other_processes_end_nothing(host):
+def test_small_talk_other_addresses_other_processes_and_an_inherited_connection_end_nothing(host):
     accepted = sink()
-    run = start(
-        host, "--spend 5", "kept = send(15_000), send(15_000), send(10**6, '127.0.0.3'); input(); time.sleep(0.6)"
-    )
-    eventually(lambda: len(accepted) == 3)
+    leaked = socket.create_connection((ADDRESS, PORT))
+    leaked.sendall(struct.pack("I", 20_000) + bytes(20_000))
+    code = "kept = send(15_000), send(15_000), send(10**6, '127.0.0.3'); input(); time.sleep(0.6)"
+    run = start(host, "--spend 5", code, pass_fds=[leaked.fileno()])
+    eventually(lambda: len(accepted) == 4)
     Sender(host.folder).send(10**6)
 
     _, errors = run.communicate("\n")

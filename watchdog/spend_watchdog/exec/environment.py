@@ -36,6 +36,13 @@ def through_proxy(url: str, hosts: Sequence[Host], environment: Mapping[str, str
     return variables | {"NODE_USE_ENV_PROXY": "1"}  # Without it, Node's own fetch ignores all of these.
 
 
+def exempt_names(environment: Mapping[str, str]) -> list[str]:
+    """The whole names and IPv4 addresses in NO_PROXY, less those that `exec` itself puts there."""
+    entries = re.findall(r"[^,\s]+", _either_case("no_proxy", environment).lower())
+    names = (match[1] for entry in entries if (match := re.fullmatch(r"(\w[\w.-]*)(:\d+)?", entry)))
+    return [name for name in names if name not in ("localhost", LOOPBACK)]
+
+
 def _exempts(entry: str, hosts: Sequence[Host]) -> bool:
     """Whether a NO_PROXY entry could take a metered host round the proxy. Some clients match any end of a name."""
     end = re.sub(r":\d+$", "", entry.lower().rpartition("://")[2]).strip("*.")

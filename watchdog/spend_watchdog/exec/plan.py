@@ -89,16 +89,15 @@ def config_for(flags: Flags, environment: Mapping[str, str], file: Path | None) 
     return replace(config, sources=sources, rules=rules, targets=targets, cautions=tuple(cautions))
 
 
-def provider_hosts(config: Config) -> list[Host]:
-    """Where a call costs money: the hosts that the proxy meters, even if it is off, and those behind the base URLs."""
-    hosts = list(InterceptSettings(type="gateway").hosts())
-    for settings in config.sources.values():
-        if isinstance(settings, InterceptSettings):
-            hosts += settings.more_hosts
-        elif isinstance(settings, GatewaySettings):
-            url = urlsplit(settings.base_url)
-            hosts.append(Host(url.hostname or "", url.port or (80 if url.scheme == "http" else 443)))
-    return list(dict.fromkeys(hosts))
+def metered_hosts(config: Config) -> list[Host]:
+    """Those that the proxy meters, or would if it were on."""
+    proxy = config.sources.get(PROXY)
+    return list((proxy if isinstance(proxy, InterceptSettings) else InterceptSettings(type="gateway")).hosts())
+
+
+def base_url_hosts(config: Config) -> list[Host]:
+    urls = (urlsplit(each.base_url) for each in config.sources.values() if type(each) is GatewaySettings)
+    return [Host(url.hostname or "", url.port or (80 if url.scheme == "http" else 443)) for url in urls]
 
 
 def _why_no_proxy(environment: Mapping[str, str]) -> str | None:

@@ -25,9 +25,9 @@ from spend_watchdog.engine.listeners import Listeners
 from spend_watchdog.exec import outside
 from spend_watchdog.exec.bypass import BypassWatch
 from spend_watchdog.exec.child import Child
-from spend_watchdog.exec.environment import base_url, round_users_proxy
+from spend_watchdog.exec.environment import base_url, exempt_names, round_users_proxy
 from spend_watchdog.exec.intercept import Interceptor
-from spend_watchdog.exec.plan import PROXY, TARGET, TARGET_IN_HASTE, Flags, provider_hosts
+from spend_watchdog.exec.plan import PROXY, TARGET, TARGET_IN_HASTE, Flags, base_url_hosts, metered_hosts
 from spend_watchdog.exec.terminal import Terminal
 from spend_watchdog.sources.gateway import Gateway, GatewaySettings
 from spend_watchdog.store.store import Store
@@ -54,7 +54,9 @@ def run(config: Config, flags: Flags, argv: Sequence[str]) -> int:
     with closing(runtime), closing(engine), certificates as folder:
         # The command starts up while the gateways do, and its first call waits in their backlog.
         environment = _environment(config, gateways, Path(folder))
-        bypass = BypassWatch(provider_hosts(config), lambda: _pids(target))
+        bypass = BypassWatch(
+            metered_hosts(config), base_url_hosts(config), exempt_names(environment), lambda: _pids(target)
+        )
         session = _Session(
             config, engine, store, runtime, child, terminal, target, list(gateways.values()), bypass, flags.strict
         )
