@@ -6,6 +6,7 @@ import socket
 import struct
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -18,6 +19,7 @@ from spend_watchdog.core.ports import Poll
 from spend_watchdog.core.units import DAY, HOUR
 from spend_watchdog.host import sockets
 from spend_watchdog.install import files, first_config
+from spend_watchdog.sources.base import sent_bytes
 from spend_watchdog.sources.traffic import TrafficSettings
 from tests.support.host import eventually
 from tests.support.private import private, set_names
@@ -158,6 +160,31 @@ def test_a_connection_that_is_reset_and_closed_an_hour_later_counts_once(tmp_pat
 
 
 @private
+def test_a_connection_that_was_reset_before_the_first_start_counts_nothing_when_it_closes(tmp_path, monkeypatch):
+    """A client's pool keeps a dead connection until its next call."""
+    meter, agent = Meter(), Sender(tmp_path)
+    agent.send(4_000_000)
+    reset(meter.accepted[0])
+    time.sleep(0.2)
+    monkeypatch.setattr(sent_bytes, "time", SimpleNamespace(monotonic=lambda: 0))  # The run stays younger than that.
+    meter.restart()
+    agent.hang_up()
+    eventually(lambda: meter.read() and meter.memo["sent"])
+    assert meter.tokens == 0
+
+
+@private
+def test_what_an_open_connection_has_sent_does_not_count_again_when_the_database_is_replaced(tmp_path):
+    meter, agent = Meter(), Sender(tmp_path)
+    agent.send(4_000_000)
+    meter.comes_to(1_000_000)
+    meter.memo, meter.charges = {}, {}
+    meter.read()
+    agent.send(400)
+    meter.comes_to(100)
+
+
+@private
 def test_after_a_request_too_brief_to_be_named_it_looks_between_polls(tmp_path):
     meter, agent = Meter(), Sender(tmp_path)
     agent.send(40_000, keep=False)
@@ -171,12 +198,13 @@ def test_after_a_request_too_brief_to_be_named_it_looks_between_polls(tmp_path):
     eventually(named)
 
 
+@pytest.mark.parametrize("down_for", [70, DAY])
 @private
-def test_what_was_sent_while_the_watchdog_was_down_is_spread_over_that_time(tmp_path):
+def test_what_was_sent_while_the_watchdog_was_down_is_spread_over_that_time(tmp_path, down_for):
     meter, agent = Meter(), Sender(tmp_path)
     agent.send(4_000_000)
-    (charge,) = meter.restart(down_for=DAY).charges
-    assert charge.end - charge.start == pytest.approx(DAY, abs=120)
+    (charge,) = meter.restart(down_for).charges
+    assert charge.end - charge.start == pytest.approx(down_for, abs=60)
 
 
 @private

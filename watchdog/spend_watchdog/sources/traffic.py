@@ -153,7 +153,7 @@ class Traffic(Source, Listener):
     def read(self, poll: Poll) -> Reading:
         if not self._addresses:
             self._addresses = HostAddresses(self._settings.hosts or known_hosts(), poll.memo.get("addresses", {}))
-        addresses = self._addresses
+        addresses, is_first = self._addresses, self._bytes is None
         try:
             self._bytes = self._bytes or SentBytes(addresses.known)
             addresses.refresh(poll.now, self._bytes.peers())
@@ -164,7 +164,9 @@ class Traffic(Source, Listener):
         except OSError as error:
             advice = "A systemd unit needs AF_NETLINK in RestrictAddressFamilies: run install again"
             raise Failure(f"cannot read the kernel's socket counters: {error.strerror}. {advice}") from None
-        charges = list(self._charges(count.grown, addresses, poll))
+        last_read = min(poll.memo.get("read", poll.now), poll.now)
+        was_down = is_first or poll.now - last_read > 2 * max(MINUTE, self._settings.every)
+        charges = list(self._charges(count.grown, addresses, last_read if was_down else poll.now, poll.now))
         # Coarse while nothing is sent, since each change is a write to disk.
         read_at = poll.now if charges else max(poll.memo.get("read", 0), poll.now // MINUTE * MINUTE)
         return Reading(
@@ -175,17 +177,13 @@ class Traffic(Source, Listener):
             error=_LOST if count.overflowed else unresolved if self._settings.hosts else None,
         )
 
-    def _charges(self, grown: Iterable[Growth], addresses: HostAddresses, poll: Poll) -> Iterator[Charge]:
-        """One for each set of labels."""
+    def _charges(self, grown: Iterable[Growth], addresses: HostAddresses, start: float, now: float) -> Iterator[Charge]:
+        """One for each set of labels. It is spread from `start`, or a downtime's bytes would pass for a burst."""
         groups: defaultdict[Labels, list[Growth]] = defaultdict(list)
         for growth in grown:
             groups[_labels(growth.of, addresses)].append(growth)
-        last_read = poll.memo.get("read", poll.now)
         for tags, parts in groups.items():
-            start = end = poll.now
-            if poll.now - last_read > 2 * max(MINUTE, self._settings.every):
-                # What was sent while the watchdog was down is spread over that time, or it would pass for a burst.
-                start, end = last_read, max(last_read, poll.now - min(part.of.connection.idle for part in parts))
+            end = max(start, now - min(part.of.connection.idle for part in parts))
             if tokens := sum(part.after // _BYTES_A_TOKEN - part.before // _BYTES_A_TOKEN for part in parts):
                 usd = round(tokens * (self._settings.price or Decimal(0)))  # With `priced_like`, the engine sets it.
                 id = f"{processes.boot_id()[:8]} {parts[0].of.connection.cookie} {parts[0].after}"

@@ -18,6 +18,7 @@ from spend_watchdog.host.threads import spawn
 # A connection that was reset leaves the kernel's list at once. Its close event, with all that it ever sent, comes only
 # when its process lets go of it, which a paused one may not do for hours. So its count is remembered for this long.
 _REMEMBERED = DAY
+_CLOCK_TICKS = 0.1  # The kernel's idle times are coarse.
 _GLANCE_EVERY = 0.01
 _GLANCE_FOR = 10
 
@@ -44,9 +45,9 @@ class SentBytes:
     def __init__(self, watched: Collection[Endpoint]) -> None:
         """`watched` are the addresses that an earlier run was counting."""
         self._tracker = SocketTracker(SocketMeter(watched), lambda: reversed(psutil.pids()))
-        self._watched = set(watched)
+        self._watched, self._began = set(watched), time.monotonic()
         self._boot = f"{processes.boot_id()} {os.readlink('/proc/self/ns/net')}"  # Cookies are unique within this.
-        self._free: dict[int, int] = {}  # By cookie: what it had sent before its address was watched.
+        self._free: dict[int, int] = {}  # By cookie: what it had sent before it could be watched.
         self._missing_since: dict[int, float] = {}  # By cookie: it is not in the kernel's list, and has not closed.
         self._lock, self._closed = Lock(), Event()
         self._glancing = False
@@ -65,6 +66,8 @@ class SentBytes:
                 tracker.meter.watch(endpoints)
             present = self._look()
             self._watched = set(endpoints)
+            if "boot" not in memo:  # The database is new, perhaps in place of a broken one. Counting starts here.
+                counted = {cookie: each.connection.sent for cookie, each in connections.items()}
             self._forget(counted, {each.connection.cookie for each in present}, now)
             grown = []
             for cookie, each in connections.items():
@@ -83,7 +86,9 @@ class SentBytes:
         present = self._tracker.look()
         for each in present:
             connection = each.connection
-            if connection.peer not in self._watched or connection.idle > _REMEMBERED:
+            # One that was reset before this run began is first seen at its close, with bytes that are no news.
+            too_old = time.monotonic() - self._began + _CLOCK_TICKS if each.closed else _REMEMBERED
+            if connection.peer not in self._watched or connection.idle > min(too_old, _REMEMBERED):
                 self._free.setdefault(connection.cookie, connection.sent)
             elif each.is_nameless_request:
                 self._glance_until = time.monotonic() + _GLANCE_FOR
