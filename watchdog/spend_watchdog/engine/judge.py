@@ -30,6 +30,7 @@ class _Untold:
     """One rule's news that waits for more of its kind, so that many groups share a message."""
 
     closed: list[str] = field(default_factory=list)
+    closed_at: float = float("-inf")  # When the latest of them closed.
     closed_pace: Pace = field(default_factory=lambda: Pace(gather_for=30))
     to_warn: dict[str, None] = field(default_factory=dict)  # Groups. Each is judged again when the message is written.
     warn_pace: Pace = field(default_factory=lambda: Pace(gather_for=2))
@@ -196,9 +197,11 @@ class Judge:
         """Add this pass's news to what waits, and send what is due."""
         untold, now = self._untold[meter.rule.name], self._context.runtime.monotonic()
         waiting = len(untold.to_warn)
-        untold.closed += closed
+        if closed:
+            untold.closed, untold.closed_at = untold.closed + closed, now
         untold.to_warn |= dict.fromkeys(to_warn)
-        more_may_close = bool(closed and self._incidents.by_group(meter.rule.name))  # Quiet groups take turns.
+        # Quiet groups take turns, so wait for the next turn, and for as long as each closes some.
+        more_may_close = now < untold.closed_at + _CROWD_PAUSE and bool(self._incidents.by_group(meter.rule.name))
         if untold.closed_pace.is_due(now, has_news=bool(untold.closed), more_to_come=more_may_close):
             self._tell_closed(meter.rule)
         more_warnings = bool(meter.changed) and len(untold.to_warn) > waiting
