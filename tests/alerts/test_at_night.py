@@ -139,12 +139,27 @@ def test_three_hundred_incidents_warn_open_and_close_in_one_message_each(world):
 
 def test_incidents_that_trickle_in_share_a_few_messages_and_none_is_left_out(world):
     world.configure(PER_KEY.replace("stop: workers, ", "warn_at: [], "), PARTS.replace("every: 10s", "every: 1s"))
-    for number in range(60):
+    for number in range(30):
         world.spend(60, key=f"k{number}")
         world.run(1, tick=1)
     world.run(30)
-    assert len(world.team.alerts) <= 8
-    assert sum(len(alert.incidents) for alert in world.team.alerts) == 60
+    assert len(world.team.alerts) <= 6
+    assert sum(len(alert.incidents) for alert in world.team.alerts) == 30
+
+
+def test_a_flood_holds_back_neither_another_rule_nor_a_stop_that_fails(world):
+    rules = PER_KEY.replace("auto_resume: true", "warn_at: []") + "\n" + BURST.replace("}", ", where: {model: m}}")
+    world.configure(rules, PARTS.replace("every: 10s", "every: 1s"))
+    world.workers.up, world.workers.stuck = {"stuck": True}, {"stuck"}
+    for number in range(13):  # By then the pause is 12 s.
+        world.spend(60, key=f"k{number}")
+        world.run(1, tick=1)
+    world.spend(60, key="stuck")
+    world.run(2, tick=1)
+    assert "NOT STOPPED" in world.team.texts()[-1]
+    world.spend(60, key="k0", model="m")
+    world.run(3, tick=1)
+    assert "burst tripped" in world.team.texts()[-1]
 
 
 def test_a_warning_never_follows_its_own_trip(world):

@@ -44,7 +44,7 @@ class Announcer:
                     context.store.touch()
             new = self._unannounced()
             more_to_come = context.totals.has_unjudged or any(incident.is_stopping for incident in new)
-            if self._trips.is_due(now, has_news=bool(new), more_to_come=more_to_come):
+            if self._trips.is_due(now, map(_topic, new), more_to_come=more_to_come):
                 self._announce_trips(new)
             self._follow_up(now)
             self._seen_changes = context.store.changes
@@ -87,7 +87,7 @@ class Announcer:
         ]
         can_wait = bool(changed) and all(stop.state != "failed" for stop in _news(changed))
         more_to_come = can_wait and any(incident.is_stopping for incident in incidents)
-        if not self._updates.is_due(now, has_news=bool(changed), more_to_come=more_to_come):
+        if not self._updates.is_due(now, map(_topic, changed), more_to_come=more_to_come):
             return
         self._send(changed, self._update)
         self._note_told(changed)
@@ -211,6 +211,11 @@ class Announcer:
                 for entry in context.store.ledger.entries(name, context.runtime.now() - MINUTE):
                     tokens[entry.charge.labels] += entry.charge.tokens
         return messages.senders([dict(labels) for labels, _ in tokens.most_common()])
+
+
+def _topic(incident: Incident) -> tuple[str, bool]:
+    """A flood of one rule's incidents holds back neither another rule nor the first of its own stops that fails."""
+    return incident.rule, any(stop.state == "failed" for stop in incident.stops.values())
 
 
 def _news(incidents: Sequence[Incident]) -> list[Stop]:

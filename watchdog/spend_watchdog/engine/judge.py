@@ -196,16 +196,16 @@ class Judge:
     def _tell(self, meter: Meter, closed: list[str], to_warn: list[str]) -> None:
         """Add this pass's news to what waits, and send what is due."""
         untold, now = self._untold[meter.rule.name], self._context.runtime.monotonic()
-        waiting = len(untold.to_warn)
+        topics, waiting = [meter.rule.name], len(untold.to_warn)
         if closed:
             untold.closed, untold.closed_at = untold.closed + closed, now
         untold.to_warn |= dict.fromkeys(to_warn)
         # Quiet groups take turns, so wait for the next turn, and for as long as each closes some.
         more_may_close = now < untold.closed_at + _CROWD_PAUSE and bool(self._incidents.by_group(meter.rule.name))
-        if untold.closed_pace.is_due(now, has_news=bool(untold.closed), more_to_come=more_may_close):
+        if untold.closed_pace.is_due(now, topics if untold.closed else (), more_to_come=more_may_close):
             self._tell_closed(meter.rule)
         more_warnings = bool(meter.changed) and len(untold.to_warn) > waiting
-        if untold.warn_pace.is_due(now, has_news=bool(untold.to_warn), more_to_come=more_warnings):
+        if untold.warn_pace.is_due(now, topics if untold.to_warn else (), more_to_come=more_warnings):
             groups, untold.to_warn = untold.to_warn, {}
             self._warn(meter, list(groups))
 
