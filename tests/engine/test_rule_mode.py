@@ -25,6 +25,18 @@ def test_a_rule_in_dry_run_stops_nothing_and_holds_nothing_of_a_target_that_it_s
     assert world.workers.up == {"w1": True}
 
 
+def test_a_rehearsal_that_shares_an_alert_with_a_real_stop_is_marked_and_comes_last(world):
+    world.configure(f"{TRIAL}\n{BURST}")
+    world.spend(60)
+    world.run()
+    (alert,) = world.team.alerts
+    assert alert.headlines == (
+        "burst tripped: $60.00 of $50.00 in 10m",
+        "trial tripped: $60.00 of $10.00 in 10m (dry-run)",
+    )
+    assert alert.brief[0] == "workers: stopped 1 worker."
+
+
 def test_taking_the_mode_away_judges_the_rule_afresh(world):
     world.configure(TRIAL)
     world.spend(20)

@@ -62,11 +62,14 @@ class Announcer:
         tops: dict[int, str | None] = {}
 
         def compose(incidents: Sequence[Incident]) -> Alert:
+            incidents = sorted(incidents, key=lambda incident: incident.dry_run)  # Real stops lead.
             first = next((incident for incident in incidents if incident.cause == "limit"), incidents[0])
             if first.id not in tops:
                 tops[first.id] = self._top(first)
             top = tops[first.id]
-            return self._alert("critical", [incident.headline for incident in incidents], incidents, top)
+            mark = "" if incidents[0].dry_run else " (dry-run)"  # If all are rehearsals, the alert itself says so.
+            headlines = [i.headline + mark if i.dry_run else i.headline for i in incidents]
+            return self._alert("critical", headlines, incidents, top)
 
         if news := [incident for incident in new if not incident.is_routine]:
             self._send(news, compose)
