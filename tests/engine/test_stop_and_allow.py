@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from spend_watchdog.cli.main import main
 from spend_watchdog.core.errors import Refusal
-from spend_watchdog.core.inbox import AllowRequest, StopRequest
+from spend_watchdog.core.inbox import AllowRequest, Command, StopRequest
 from spend_watchdog.daemon import offline
 from spend_watchdog.store.journal import NO_INCIDENT
 from tests.support.world import PARTS
@@ -87,13 +87,42 @@ def test_under_each_a_stop_takes_one_value_or_all_and_points_out_one_never_seen(
     assert world.workers.up == {"alpha": True, "beta": True}
 
 
+def test_an_allowance_for_a_crossed_limit_does_not_replace_the_limit_of_what_was_stopped_by_hand(world):
+    world.configure(PER_KEY)
+    world.workers.up = dict.fromkeys("abc", True)
+    world.spend(120, key="a")
+    world.run()
+    stop(world, "per-key", value="b")
+    stop(world, "per-key")
+    world.resume("per-key", allow="10")
+    for key in "abc":
+        world.spend(50, key=key)
+    world.run()
+    assert world.workers.up == {"a": False, "b": True, "c": True}
+
+
+def test_a_session_never_seen_is_refused_where_a_target_would_stop_the_others_in_its_place(world):
+    parts = PARTS.replace("openai, admin_key: scripted", "claude-code, path: logs")
+    world.configure(BURST.replace("}", ", each: session}"), parts)
+    world.workers.narrows_by, world.workers.may_widen = "session", True
+    world.spend(1, session="night-run")
+    world.run()
+    with pytest.raises(Refusal, match='Did you mean "night-run"'):
+        stop(world, "burst", value="nihgt-run")
+    assert not world.incidents()
+    assert "tripped for session night-run" in stop(world, "burst", value="night-run")
+
+
 def test_a_stop_by_hand_says_when_it_stopped_nothing(world):
     world.configure(BURST, PARTS + "mode: dry-run")
     assert "nothing was stopped" in stop(world, "burst")
     assert world.workers.up == {"w1": True}
     world.configure(BURST)
     world.workers.stuck = {"w1"}
-    assert "NOT STOPPED, workers: w1: refuses" in stop(world, "burst")
+    replies = []
+    world.engine.inbox.send(Command(StopRequest(("burst",)), replies.append))
+    world.run(0)
+    assert (replies[0].status, replies[0].lines[1]) == (1, "NOT STOPPED, workers: w1: refuses. Retrying.")
 
 
 @pytest.mark.parametrize(
@@ -152,6 +181,34 @@ def test_allow_on_a_rule_that_has_tripped_gives_the_resume_that_does_it(world, r
         allow(world, "daily", "$7.50")
     assert run_printed(str(refusal.value).splitlines()[-1]) == 0
     assert standing(world) == ("ok", 0, 7.5)
+
+
+@pytest.mark.parametrize("cause", ["by hand", "yesterday"])
+def test_allow_on_a_stop_that_needs_no_allowance_gives_commands_that_raise_the_limit(world, run_printed, cause):
+    world.configure(DAILY)
+    if cause == "by hand":
+        stop(world, "daily")
+    else:
+        world.spend(120)
+        world.run()
+        world.skip_to("2026-03-11T07:00Z")
+    with pytest.raises(Refusal, match="has tripped already") as refusal:
+        allow(world, "daily", "20")
+    assert {run_printed(line) for line in str(refusal.value).splitlines()[1:]} == {0}
+    assert standing(world) == ("ok", 0, 120)
+
+
+def test_allow_for_every_value_reaches_one_that_was_resumed_with_an_allowance(world):
+    world.configure(PER_KEY)
+    allow(world, "per-key", "1")
+    world.spend(120, key="a")
+    world.run()
+    world.resume("per-key", allow="5")
+    allow(world, "per-key", "20")
+    world.run()
+    world.spend(24, key="a")
+    world.run()
+    assert standing(world, "per-key") == ("warning", 24, 25)
 
 
 @pytest.mark.parametrize("options", [{}, {"allow": "5"}, {"value": "x"}])

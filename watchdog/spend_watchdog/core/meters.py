@@ -198,14 +198,11 @@ class PeriodMeter(ChargeMeter):
 
     def limit(self, group: str, now: float) -> int:
         resume = self.resumes.get(group) or self.resumes.get(EVERYTHING)
+        grants = [*self._allowed.get(group, ()), *(self._allowed.get(EVERYTHING, ()) if group else ())]
+        limit, since = self.rule.limit, 0.0
         if resume and resume.allow and self._period.start(resume.at) == self._period.start(now):
-            return resume.allow + self._extra(group, now)
-        return self.rule.limit + self._extra(group, now) + (self._extra(EVERYTHING, now) if group else 0)
-
-    def _extra(self, group: str, now: float) -> int:
-        if group not in self._allowed:
-            return 0
-        return sum(amount for at, amount in self._allowed[group] if self._period.start(at) == self._period.start(now))
+            limit, since = resume.allow, resume.at
+        return limit + sum(n for at, n in grants if at >= since and self._period.start(at) == self._period.start(now))
 
     def spent(self, group: str, now: float) -> int:
         return self._tallies[group].totals.get(self._period.start(now), 0) if group in self._tallies else 0

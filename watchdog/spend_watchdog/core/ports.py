@@ -151,6 +151,7 @@ class Target(ABC):
     verbs: tuple[str, str] = ("stop", "stopped")
     nouns: tuple[str, str] = ("resource", "resources")
     narrows_by: str | None = None
+    may_widen = False  # If it cannot tell what belongs to a value, it stops more than that.
 
     @abstractmethod
     def find(self, sweep: Sweep) -> Found:

@@ -121,6 +121,7 @@ class _Comebacks:
 
 class ProcessTarget(Target):
     nouns = ("process", "processes")
+    may_widen = True
 
     def __init__(self, settings: ProcessSettings, config: Config) -> None:
         self._settings = settings

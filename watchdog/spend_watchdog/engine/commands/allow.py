@@ -3,7 +3,8 @@
 from spend_watchdog.core.errors import Refusal
 from spend_watchdog.core.inbox import AllowRequest, Reply
 from spend_watchdog.core.rules import Rule
-from spend_watchdog.core.text import counted, listed
+from spend_watchdog.core.state import Incident
+from spend_watchdog.core.text import counted, listed, safe
 from spend_watchdog.engine import messages
 from spend_watchdog.engine.commands.common import Caller, group_of, parse_amount, require_known
 from spend_watchdog.engine.context import Context
@@ -20,16 +21,26 @@ def run(context: Context, judge: Judge, request: AllowRequest, caller: Caller) -
         raise Refusal(f"allow is for a rule with per: day, week or month, and {rule.name} has none.{hint}")
     amount = parse_amount(rule, request.amount)
     group, cautions = group_of(context, rule, request.value)
-    if any(incident.cause != "blind" for incident in context.incidents.over(rule.name, group)):
-        is_own = group and group in context.incidents.groups(rule.name)
-        value = ["--value", context.names().typed(group, context.incidents.groups(rule.name))] if is_own else []
-        words = ["resume", rule.name, *value, "--allow", messages.as_typed(rule.measure, amount)]
-        command = messages.command(context.config, *words, program=caller.program)
+    if incidents := [incident for incident in context.incidents.over(rule.name, group) if incident.cause != "blind"]:
         title, more = context.title(rule.name, rule.each, group), messages.amount(rule.measure, amount)
-        raise Refusal(f"{title} has tripped already. To lift that, with {more} more:\n  {command}")
+        steps = _steps(context, rule, incidents, request, amount)
+        commands = "".join(f"\n  {messages.command(context.config, *words, program=caller.program)}" for words in steps)
+        raise Refusal(f"{title} has tripped already. To lift that, with {more} more:{commands}")
     if not group and (tripped := len(context.incidents.groups(rule.name))):
         cautions.append(f"That resumes nothing: {counted(tripped, 'value')} had tripped already.")
     return Reply([*grant(context, judge, rule, [group], amount, caller), *cautions], 0)
+
+
+def _steps(
+    context: Context, rule: Rule, incidents: list[Incident], request: AllowRequest, amount: int
+) -> list[list[str]]:
+    """`resume --allow` takes the place of the period's limit, so it suits only a limit that is used up."""
+    value = [] if request.value is None else ["--value", safe(request.value, 200)]
+    resume = ["resume", rule.name, *(value if any(incident.group for incident in incidents) else [])]
+    more = messages.as_typed(rule.measure, amount)
+    if any(messages.needs_allowance(incident, rule, context.runtime.now()) for incident in incidents):
+        return [[*resume, "--allow", more]]
+    return [resume, ["allow", rule.name, more, *value]]
 
 
 def grant(context: Context, judge: Judge, rule: Rule, groups: list[str], amount: int, caller: Caller) -> list[str]:

@@ -60,7 +60,7 @@ class Commands:
                 self._announcer.flush()  # Or the owner would hear that it was resumed, and never that it tripped.
                 return resume.run(context, self._enforcer, request, Caller.of(request.by, command))
             case StopRequest():
-                return stop.run(context, self._judge, request, Caller.of(request.by, command))
+                return stop.run(context, self._judge, self._enforcer, request, Caller.of(request.by, command))
             case AllowRequest():
                 return allow.run(context, self._judge, request, Caller.of(request.by, command))
             case ButtonRequest(token, by):

@@ -106,20 +106,21 @@ def _of_value(context: Context, incidents: list[Incident], text: str | None) -> 
 
 def _with_allowances(context: Context, incidents: list[Incident], text: str | None) -> Lifts:
     rules, now = context.config.rules, context.runtime.now()
-    named = dict.fromkeys(incident.rule for incident in incidents if incident.cause != "blind")
-    periodic = [rules[name] for name in named if name in rules and rules[name].per]
     if text is None:
         owing = dict.fromkeys(i.rule for i in incidents if messages.needs_allowance(i, rules.get(i.rule), now))
         if owing:
             raise Refusal(f"nothing was resumed: say how much more {listed(list(owing))} may use in this period.")
         return [(incident, None) for incident in incidents]
-    if not periodic:
+    # An allowance takes the place of a limit. Given for one that was crossed, it must not shrink one that was not.
+    of_periods = [incident for incident in incidents if incident.rule in rules and rules[incident.rule].per]
+    takers = [i for i in of_periods if i.cause == "limit"] or [i for i in of_periods if i.cause == "hand"]
+    if not (periodic := [rules[incident.rule] for incident in takers]):
         raise Refusal("--allow is for a tripped rule with per: day, week or month, and none was named.")
     one = periodic[0]
     if other := next((rule for rule in periodic if rule.measure != one.measure), None):
         raise Refusal(f"--allow would be {one.measure} to {one.name} and {other.measure} to {other.name}.")
-    amount, names = parse_amount(one, text), {rule.name for rule in periodic}
-    return [(i, amount if i.rule in names and i.cause != "blind" else None) for i in incidents]
+    amount, ids = parse_amount(one, text), {incident.id for incident in takers}
+    return [(incident, amount if incident.id in ids else None) for incident in incidents]
 
 
 def _what_would_work(context: Context, incidents: list[Incident], caller: Caller) -> list[str]:

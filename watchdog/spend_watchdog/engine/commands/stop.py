@@ -9,10 +9,11 @@ from spend_watchdog.core.state import Incident
 from spend_watchdog.engine import messages
 from spend_watchdog.engine.commands.common import Caller, Later, group_of, require_known
 from spend_watchdog.engine.context import Context
+from spend_watchdog.engine.enforcer import Enforcer
 from spend_watchdog.engine.judge import Judge
 
 
-def run(context: Context, judge: Judge, request: StopRequest, caller: Caller) -> Later:
+def run(context: Context, judge: Judge, enforcer: Enforcer, request: StopRequest, caller: Caller) -> Later:
     """All of the rules or none."""
     groups, cautions = [], []
     for name in dict.fromkeys(request.rules):
@@ -25,6 +26,9 @@ def run(context: Context, judge: Judge, request: StopRequest, caller: Caller) ->
             )
             raise Refusal(f"{name} has where, so its targets may select more than it counts. Name one:\n  {example}")
         group, unseen = group_of(context, rule, request.value)
+        targets = (enforcer.targets[target] for target in rule.stop)
+        if unseen and rule.each and any(target.may_widen and target.narrows(rule.each) for target in targets):
+            raise Refusal(f"nothing was stopped, as a guess could hit the wrong {rule.each}. {unseen[0]}")
         groups.append((rule, group))
         cautions += unseen
     return trip(context, judge, groups, caller, cautions)
