@@ -121,9 +121,8 @@ class Announcer:
         news = {}
         for id, leak in grown.items():
             incident, rule = leak.incident, context.config.rules[leak.incident.rule]
-            if (tenths := leak.late * 10 // rule.limit) >= max(1, 2 * incident.leak_told) and context.incidents.by_id(
-                id
-            ):
+            tenths = leak.late * 10 // rule.limit
+            if tenths >= max(1, 2 * incident.leak_told) and context.incidents.by_id(id):
                 incident.leak_told = 1 << (tenths.bit_length() - 1)
                 context.incidents.note(id, "leak", self._leak_headline(leak))
                 news[id] = leak
