@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import textwrap
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -86,6 +87,23 @@ def test_print_shows_no_secret_grants_nothing_extra_and_changes_nothing(host):
     assert f"{host.folder}/credentials/ADMIN_KEY (0600)" in printed(host, PLAIN, "--user")
     assert sorted(os.listdir(host.folder)) == ["config.yaml", "usage.jsonl"]
     assert os.listdir(os.environ["HOME"]) == []
+
+
+def test_a_user_service_for_another_config_is_not_replaced_in_silence(host):
+    unit = Path.home() / ".config/systemd/user/spend-watchdog.service"
+    unit.parent.mkdir(parents=True)
+    unit.write_text(file_in(printed(host, PLAIN, "--user"), unit.name))
+    assert "replaces" not in printed(host, PLAIN, "--user")
+
+    unit.write_text(unit.read_text().replace("config.yaml", "laptop.yaml"))
+    assert f"replaces your service for {host.folder}/laptop.yaml" in printed(host, PLAIN, "--user")
+
+
+def test_aws_keys_that_only_this_shell_has_are_pointed_out(host, monkeypatch):
+    fleet = "sources: {fleet: {type: aws-ec2}}\nrules: {burn: {sources: fleet, rate: $20/h}}"
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "testing")
+    assert "~/.aws/credentials" in printed(host, fleet, "--user")
+    assert "~/.aws/credentials" not in printed(host, PLAIN, "--user")
 
 
 def test_what_would_blind_the_system_service_or_expose_it_is_named(host):

@@ -63,6 +63,12 @@ def state_dir_in(unit: str) -> Path | None:
     return Path(json.loads(found[1])) if found else None
 
 
+def config_in(unit: str) -> str | None:
+    """As it is written in the unit, with any quotes."""
+    found = re.search("^ExecStart=.* --config (.+)", unit, re.M)
+    return found[1] if found else None
+
+
 def hold_drop_in(state_dir: Path) -> str:
     return (
         f"# {MARK}. While an incident holds this unit, it does not start.\n"

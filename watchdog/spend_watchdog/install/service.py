@@ -29,8 +29,12 @@ def for_user(config: Config, secrets: Mapping[str, str]) -> Plan:
     manager, plan = Manager(user=True), Plan()
     if secrets:
         plan.steps += _credentials(config.path.parent / "credentials", secrets, None)
-    unit = files.user_unit(config.path, config.state_dir)
-    _add_service(plan, manager, {_units(manager) / UNIT: unit, **_drop_ins(manager, config, config.state_dir)})
+    path, unit = _units(manager) / UNIT, files.user_unit(config.path, config.state_dir)
+    _add_service(plan, manager, {path: unit, **_drop_ins(manager, config, config.state_dir)})
+    if _is_ours(path) and (earlier := files.config_in(path.read_text(encoding="utf-8"))) != files.config_in(unit):
+        plan.notes.append(f"it replaces your service for {earlier}. To keep those rules, put them in this config")
+    if os.environ.get("AWS_ACCESS_KEY_ID") and any(need.aws for need in files.needs_of(config)):
+        plan.notes.append("it does not get the AWS keys in this shell's variables. Put them in ~/.aws/credentials")
     plan.notes.append("an agent that runs as you can stop this service, read its secrets, edit its config and resume")
     user = pwd.getpwuid(os.geteuid()).pw_name
     if not os.path.exists(f"/var/lib/systemd/linger/{user}"):
