@@ -60,9 +60,10 @@ def main() -> None:
 
     \b
     Example:
-      spend-watchdog demo                    see it work, with no account
-      spend-watchdog check -c config.yaml    try a config
-      spend-watchdog run -c config.yaml      keep watch
+      spend-watchdog demo                       see it work, with no account
+      spend-watchdog exec --spend 2 -- codex    limit one run, with no config
+      spend-watchdog init                       write a config for this host
+      spend-watchdog run                        keep watch
 
     Exit status: 0 fine, 1 something does not work, 2 bad usage or config, 3 a limit is crossed.
     """

@@ -162,5 +162,6 @@ def _proof(proves: str, check: TargetCheck) -> list[Finding]:
         return [Finding("warning", "it finds nothing to stop now. Drill again while the agent runs"), *check.findings]
     findings = [Finding("proven", f"{check.summary}: {listed(check.would_stop)}"), *check.findings]
     if all(finding.kind == "warning" for finding in check.findings):
-        findings.append(Finding("proven", proves) if proves else Finding("warning", "the right to do so"))
+        unproven = Finding("warning", "that the watchdog has the right to stop it")
+        findings.append(Finding("proven", proves) if proves else unproven)
     return findings
