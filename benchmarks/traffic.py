@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,12 +13,13 @@ from benchmarks.scoreboard.tables import scratch_host
 from spend_watchdog.core.ports import Poll
 from spend_watchdog.host import processes
 from spend_watchdog.sources.traffic import TrafficSettings
+from tests.support.host import PROGRAM
 from tests.support.late_provider import LateProvider
 from tests.support.private import in_private, set_names
 from tests.support.uploads import ADDRESS, HOST, Sender, sink
 
 OPEN, CLOSING, POLLS = 10_000, 1_000, 20
-MOST_MS = 5
+MOST_MS, MOST_SECONDS_TO_END = 5, 2
 ELSEWHERE = [f"{3 * number}.0.0.1" for number in range(1, 65)]  # As many addresses as the known providers may have.
 
 # Each connection is two sockets. They use the provider's port, so that only the address tells them apart.
@@ -32,6 +34,18 @@ for number in range(10**9):
     time.sleep(max(0, began + 2 * number / {CLOSING} - time.monotonic()))
     for end in pair():
         end.close()
+"""
+
+# It waits, sends a request straight to the provider, says when, and sits out the grace.
+BYPASS = f"""
+import signal, socket, struct, sys, time
+
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+time.sleep(float(sys.argv[1]))
+connection = socket.create_connection(("{HOST}", 443))
+connection.sendall(struct.pack("I", 20_000) + bytes(20_000))
+print(time.time(), flush=True)
+time.sleep(60)
 """
 
 
@@ -66,10 +80,26 @@ def fast_loop():
         return paused, provider.billed, time.time() - provider.openai.calls[-1]
 
 
+def seconds_to_end_a_bypass(wait):
+    set_names({ADDRESS: HOST})
+    sink()
+    command = [*PROGRAM, "exec", "--spend", "5", "--host", HOST, "--", sys.executable, "-S", "-c", BYPASS, str(wait)]
+    with TemporaryDirectory() as home:
+        run = subprocess.run(command, env={"HOME": home}, capture_output=True, check=False)
+    assert run.returncode == 3, run.stderr
+    return time.time() - float(run.stdout)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.traffic", description=__doc__)
     parser.add_argument("--fast-loop", action="store_true", help="play that in real time instead: about 7 minutes")
-    if parser.parse_args().fast_loop:
+    parser.add_argument("--bypass", action="store_true", help="instead, how soon exec ends a run that goes round it")
+    options = parser.parse_args()
+    if options.bypass:
+        longest = [max(in_private(partial(seconds_to_end_a_bypass, wait)) for _ in range(3)) for wait in (0, 2)]
+        print("From the request to exec's exit, at most {:.2f} s as it starts up, and {:.2f} s later.".format(*longest))
+        sys.exit(max(longest) >= MOST_SECONDS_TO_END)
+    if options.fast_loop:
         print("Paused at ${:.2f}, and killed at ${:.2f}, {:.0f} s after its last call.".format(*in_private(fast_loop)))
         return
     wall, processor, found, errors = in_private(polls_on_a_busy_host)
