@@ -65,6 +65,16 @@ def test_a_cronjob_takes_its_jobs_along_and_one_value_stops_only_its_own(world, 
     assert (cluster.size("cronjob/nightly"), cluster.pods()) == ("suspended", ["other-0"])
 
 
+def test_what_an_agent_or_an_operator_has_made_is_stopped_by_itself_and_its_maker_is_not(world, cluster):
+    for maker in (pod("driver", {}), deployment("operator", {}), job("planner", {})):
+        cluster.apply(maker)
+    cluster.apply(pod("executor", AI), owner="pod/driver")
+    cluster.apply(deployment("worker", AI), owner="deployment/operator")
+    cluster.apply(job("step", AI), owner="job/planner")
+    assert trip(world, labels=AI)[0] == "stopped"
+    assert cluster.pods() == ["driver", "operator-0", "planner-0"]
+
+
 def test_zero_replicas_with_a_pod_left_is_no_stop(world, cluster, monkeypatch):
     monkeypatch.setattr(pods, "_STALLED_AFTER", 0)
     cluster.apply(deployment("web", AI))

@@ -93,16 +93,18 @@ def link(listed: Mapping[str, Sequence[Any]]) -> list[Workload]:
     }
     for workload in list(by_uid.values()):
         reference = next((ref for ref in workload.body.metadata.ownerReferences or () if ref.controller), None)
-        if not reference:
-            continue
-        # What an operator owns can still be scaled or suspended, but a pod has only its owner to be stopped by.
-        # A Job keeps its CronJob even if CronJobs could not be listed, since `except` may name that.
-        if reference.uid not in by_uid and (workload.kind in ("pod", "replicaset") or reference.kind == "CronJob"):
-            by_uid[reference.uid] = Workload(reference.kind.lower(), reference.name)
-        if owner := by_uid.get(reference.uid):
-            workload.owner = owner
-            owner.owned.append(workload)
+        if reference and _is_run_by(workload.kind, owner_kind := reference.kind.lower()):
+            # An owner that is not listed still counts: it would replace its pods, and `except` may name it.
+            workload.owner = by_uid.setdefault(reference.uid, Workload(owner_kind, reference.name))
+            workload.owner.owned.append(workload)
     return list(by_uid.values())
+
+
+def _is_run_by(kind: str, owner_kind: str) -> bool:
+    """Anything can be named as an owner, so that what it has made is deleted with it. That alone joins nothing."""
+    if kind == "job":
+        return owner_kind == "cronjob"
+    return kind in ("pod", "replicaset") and owner_kind != "pod"
 
 
 def _has_finished(kind: str, body: Any) -> bool:
