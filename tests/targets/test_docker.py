@@ -76,8 +76,21 @@ def test_a_pause_ends_a_crash_loop_and_a_resume_keeps_what_others_have_changed(w
     assert (looping.state, agent.state) == ("exited", "paused")
 
     agent.policy = "on-failure"
-    world.resume("burst")
+    assert "To start again: docker start looping" in world.resume("burst")
     assert (agent.state, agent.policy, paused_before.state) == ("running", "on-failure", "paused")
+
+
+def test_a_container_that_is_removed_while_it_is_inspected_is_no_failure(world, docker):
+    agent = docker.run("agent", auto_remove=True)
+
+    def remove(request):  # As Podman does.
+        if agent.state == "exited" and agent in docker.containers:
+            docker.containers.remove(agent)
+            return Response({"message": "container has already been removed"}, 500)
+        return None
+
+    docker.fault = remove
+    assert "workers: killed 1 container (agent)." in trip(world, names="agent")[1]
 
 
 def test_a_kill_that_is_accepted_and_does_nothing_is_no_stop(world, docker, monkeypatch):

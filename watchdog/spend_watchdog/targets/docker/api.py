@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import httpx2
@@ -72,8 +73,12 @@ class Api:
         return self._get("json", query).parsed(_Listing).root
 
     def inspect(self, id: str) -> Container | None:
+        """None if it is gone. Podman answers 500 if it goes during the call, so an error is asked about again."""
+        ask = partial(self._get, f"{id}/json", {})
+        with suppress(HttpFailure):
+            return ask().parsed(Container)
         try:
-            return self._get(f"{id}/json", {}).parsed(Container)
+            return ask().parsed(Container)
         except HttpFailure as failure:
             if failure.status == 404:
                 return None

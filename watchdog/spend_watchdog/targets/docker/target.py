@@ -117,14 +117,20 @@ class DockerTarget(Target):
                 lambda name: self._bring_down(api, name, containers[name], sweep.cancelled),
                 at_once=_AT_ONCE,
             )
+        ended = []
         for name, result in results.items():
             if isinstance(result, Failure):
                 outcome.survivors.append(f"{name}: {result}")
                 continue
+            is_paused, notes = result
             outcome.stopped.append(name)
-            outcome.notes += result
-        if killed := [name for name in outcome.stopped if not self._pauses and not containers[name].auto_remove]:
-            outcome.hints.append(f"To start again: {shlex.join((api.program, 'start', *killed))}")
+            outcome.notes += notes
+            if not is_paused and containers[name].auto_remove:
+                outcome.notes.append(f"{name} was run with --rm, so the kill deleted it")
+            elif not is_paused:  # Also under `pause`, which can only end a crash loop.
+                ended.append(name)
+        if ended:
+            outcome.hints.append(f"To start again: {shlex.join((api.program, 'start', *ended))}")
         return outcome
 
     def undo(self, hold: Hold) -> None:
@@ -168,8 +174,11 @@ class DockerTarget(Target):
             return container.is_between_runs
         return container.state != "paused" or not self._pauses
 
-    def _bring_down(self, api: Api, name: str, container: Container, cancelled: Event) -> list[str]:
-        """Gives notes for the alert. Only a fresh look decides, as each engine has its own codes for "already down"."""
+    def _bring_down(self, api: Api, name: str, container: Container, cancelled: Event) -> tuple[bool, list[str]]:
+        """Whether it is left paused, and notes for the alert.
+
+        Only a fresh look decides that it is down, as each engine has its own codes for "already down".
+        """
         latest, notes, refusal = container, [], ""
         give_up = time.monotonic() + _DOWN_WITHIN
         if container.policy.restarts and not cancelled.is_set():
@@ -187,9 +196,7 @@ class DockerTarget(Target):
                 refusal = f": {failure}"
             seen = api.inspect(container.id)
             if seen is None or not self._is_up(seen):
-                if container.auto_remove and not self._pauses:
-                    notes.append(f"{name} was run with --rm, so the kill deleted it")
-                return notes
+                return bool(seen and seen.state == "paused"), notes
             latest = seen
             cancelled.wait(0.02)
         raise Failure(f"still {'restarting' if latest.is_between_runs else latest.state}{refusal}")
