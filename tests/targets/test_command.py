@@ -9,6 +9,7 @@ import pytest
 
 from spend_watchdog.config.document import ConfigError
 from spend_watchdog.core.ports import Sweep
+from spend_watchdog.host.threads import in_parallel
 from tests.support.host import eventually
 from tests.support.world import PARTS
 
@@ -105,6 +106,22 @@ def test_under_each_it_runs_for_each_value_and_no_undo_lifts_another_values_stop
     assert lines(world, "undone") == after_one
     world.resume("burst")
     assert lines(world, "undone") == after_both
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "mkdir busy && sleep 0.1 && rmdir busy",
+        'touch "$SPEND_WATCHDOG_VALUE"; until test -e a -a -e b; do sleep 0.01; done',
+    ],
+    ids=["never overlaps itself", "waits for no other value"],
+)
+def test_values_that_trip_together_take_turns_unless_run_mentions_the_value(world, script):
+    configure(world, run=sh(script))
+    target = world.engine.enforcer.targets["hook"]
+    resources = target.find(Sweep()).resources
+    outcomes = in_parallel("ab", lambda value: target.stop(resources, Sweep(each="key", only=value)))
+    assert [outcome.survivors for outcome in outcomes.values()] == [[], []]
 
 
 def test_past_its_deadline_it_is_killed_with_its_children(world):

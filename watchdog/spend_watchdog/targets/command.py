@@ -6,11 +6,11 @@ import shlex
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
-from threading import Event
+from threading import Event, Lock
 from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
@@ -92,6 +92,7 @@ class CommandTarget(Target):
         self._repeat = repeat
         self._folder = _folder(config)
         self._state_dir = config.state_dir
+        self._turn = Lock()
 
     def narrows(self, label: str) -> bool:
         return True  # So that it is run for each value, also when several trip together.
@@ -111,7 +112,10 @@ class CommandTarget(Target):
             if self._undo and not (sweep.succeeded and resource.id in sweep.holds):
                 held = Resource(resource.id, f"what {resource.label} stopped")
                 sweep.hold([(held, {"run": _digest(self._run), "undo": _typed(self._undo), "about": about})])
-            self._execute(self._run, about, sweep.cancelled)
+            with nullcontext() if self._runs_for_one_value else self._turn:
+                if sweep.cancelled.is_set():
+                    raise Failure(f"{resource.label} did not get its turn")
+                self._execute(self._run, about, sweep.cancelled)
         except Failure as failure:
             return Outcome(survivors=[str(failure)])
         if sweep.succeeded:
@@ -145,13 +149,19 @@ class CommandTarget(Target):
         return [*findings, Finding("warning", "whether the command works: that shows only when it is run")]
 
     @cached_property
-    def _undoes_one_value(self) -> bool:
-        """Whether `undo` mentions the value's variable, in an argument or in a script that it names.
+    def _runs_for_one_value(self) -> bool:
+        """A `run` that does the same for every value may not bear two copies of itself, so the values take turns."""
+        return self._mentions_value(self._run)
 
-        One that does not would lift the stop for every value, so all share one hold, and it waits for the last.
-        """
-        texts = [os.fsencode(word) for word in self._undo or ()]
-        for word in self._undo or ():
+    @cached_property
+    def _undoes_one_value(self) -> bool:
+        """An `undo` that lifts the stop for every value must wait for the last, so all then share one hold."""
+        return self._mentions_value(self._undo or ())
+
+    def _mentions_value(self, line: Sequence[str]) -> bool:
+        """Whether the value's variable is in an argument, or in a script that one names."""
+        texts = [os.fsencode(word) for word in line]
+        for word in line:
             paths = [str(self._folder / os.path.expanduser(word)), shutil.which(word) or ""]
             for path in filter(os.path.isfile, paths):
                 with suppress(OSError), open(path, "rb") as script:
