@@ -22,8 +22,8 @@ from spend_watchdog.daemon import offline, stranded
 def command(rules: tuple[str, ...], everything: bool, value: str | None, allow: str | None, path: Path | None) -> None:
     """Lift the stops of tripped rules.
 
-    It restores what the watchdog changed, and starts nothing. Spend from before now does not trip these
-    rules again.
+    It restores what the watchdog changed, and starts nothing but a kubernetes target's pods. Spend from before
+    now does not trip these rules again.
 
     \b
     Example:
