@@ -126,7 +126,7 @@ def test_what_it_cannot_stop_without_harm_is_named_and_the_rest_is_stopped(space
     space.apply(statefulset("db", AI, when_scaled="Delete"), scratch, everywhere, deployment("web", AI))
     until_pods(space, 4)
 
-    problems = dict(problem.split(": ") for problem in trip(watchdog, space, "failed", labels=AI)["problems"])
+    problems = dict(problem.split(": ", 1) for problem in trip(watchdog, space, "failed", labels=AI)["problems"])
     assert problems.keys() - {"deployment/web"} == {"statefulset/db", "deployment/scratch", "daemonset/everywhere"}
     assert "would delete its volume claims" in problems["statefulset/db"]
     assert sizes(space) == {"db": 1, "scratch": 1, "web": 0}
@@ -171,7 +171,8 @@ def test_the_charts_example_guards_another_namespace_and_takes_an_upgrade_withou
     values = ["--values", CHART.parent / "example-values.yaml", f"--set=config.targets.agents.namespace={space.name}"]
     cluster.admin("helm", "install", own, CHART, "-n", own, *values)
     can_i = ["auth", "can-i", "--list", "--no-headers", f"--as=system:serviceaccount:{own}:{own}"]
-    granted = set(space.kubectl(*can_i).split()) - set(cluster.admin("kubectl", "-n", own, *can_i).split())
+    everywhere = set(cluster.admin("kubectl", "-n", own, *can_i).split())
+    granted = eventually(lambda: set(space.kubectl(*can_i).split()) - everywhere)
     kinds = {"deployments.apps", "statefulsets.apps", "replicasets.apps", "cronjobs.batch", "jobs.batch", "pods"}
     assert granted == kinds | {"[list", "[list]", "patch]", "delete]"}
 
@@ -191,6 +192,7 @@ def test_the_charts_example_guards_another_namespace_and_takes_an_upgrade_withou
         eventually(lambda: resume in said() and sizes(space) == {"one": 0, "two": 2}, PATIENCE)
         assert "Restored: deployment/one" in private.run(*pod.program, "resume", "burst")
         assert sizes(space) == {"one": 3, "two": 2}
+        assert "other users can" not in log.read_text()
     finally:
         end(daemon, 9)
         print(log.read_text(), said())

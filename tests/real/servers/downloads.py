@@ -46,7 +46,7 @@ def python_base(cache: Path) -> Path:
 
     def make(folder):
         tools = engines(cache)
-        needed = _run("apt-cache", "depends", "--recurse", "--important", "python3-venv")
+        needed = _apt("apt-cache", "depends", "--recurse", "--important", "python3-venv")
         _unpack(sorted(set(re.findall(r"^[a-z0-9][^\s:]*$", needed, re.M))), folder / "rootfs")
         _archive_with_busybox(folder / "rootfs", tools, folder / "base.tar")
 
@@ -83,17 +83,21 @@ def _once(folder: Path, recipe: str, make: Callable[[Path], None]) -> Path:
 
 
 def _unpack(packages: list[str], folder: Path) -> None:
-    if platform.freedesktop_os_release().get("VERSION_CODENAME") != "bookworm":
-        pytest.skip("needs Debian 12, whose packages of Docker and Podman it unpacks")
     (debs := folder / "debs").mkdir(parents=True)
-    try:
-        _run("apt-get", "download", *packages, cwd=debs)
-    except subprocess.CalledProcessError:  # The lists of packages are missing or stale.
-        _run("apt-get", "update")
-        _run("apt-get", "download", *packages, cwd=debs)
+    _apt("apt-get", "download", *packages, cwd=debs)
     for deb in debs.iterdir():
         _run("dpkg", "--extract", deb, folder)
     shutil.rmtree(debs)
+
+
+def _apt(*command, cwd=None) -> str:
+    if not shutil.which("apt-get") or platform.freedesktop_os_release().get("VERSION_CODENAME") != "bookworm":
+        pytest.skip("needs Debian 12, whose packages of Docker and Podman it unpacks")
+    try:
+        return _run(*command, cwd=cwd)
+    except subprocess.CalledProcessError:  # The lists of packages are missing or stale.
+        _run("apt-get", "update")
+        return _run(*command, cwd=cwd)
 
 
 def _archive_with_busybox(root: Path, tools: Path, archive: Path) -> None:
