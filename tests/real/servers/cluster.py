@@ -12,9 +12,9 @@ from tests.support.host import PROGRAM, eventually
 CHART = downloads.ROOT / "deploy/helm/spend-watchdog"
 NODE = "node-1"
 ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
-# Takes the first argument as its host name, and mounts each pair of folders before the --. Then becomes the command.
+# Its arguments: a host name; for each mount, ro or rw, a source and a target; --; and the command that it becomes.
 ENTER_POD = """hostname "$1"; shift
-while [ "$1" != -- ]; do mkdir -p "$2"; mount --bind "$1" "$2"; shift 2; done; shift; exec "$@"
+while [ "$1" != -- ]; do mkdir -p "$3"; mount --bind -o "$1" "$2" "$3"; shift 3; done; shift; exec "$@"
 """
 
 
@@ -88,6 +88,7 @@ class ChartPod:
         mounts = {mount["mountPath"]: folder / mount["name"] for mount in container["volumeMounts"]}
         for source in mounts.values():
             source.mkdir()
+            source.chmod(0o777)
         self.sync()
         (mounts[ACCOUNT] / "token").write_text(self._kubectl("create", "token", spec["serviceAccountName"]))
         (mounts[ACCOUNT] / "ca.crt").write_text((cluster.private.folder / "server.crt").read_text())
@@ -96,8 +97,9 @@ class ChartPod:
         env = [f"{variable['name']}={variable['value']}" for variable in container["env"]]
         env += ["KUBERNETES_SERVICE_HOST=127.0.0.1", "KUBERNETES_SERVICE_PORT=6443"]
         enter = ["unshare", "--mount", "--uts", "sh", "-ec", ENTER_POD, "sh", self.body["metadata"]["name"]]
-        pairs = [path for target, source in mounts.items() for path in (source, target)]
-        self.program = [*enter, *pairs, "--", "env", *env, *PROGRAM]
+        modes = {mount["mountPath"]: "ro" if mount.get("readOnly") else "rw" for mount in container["volumeMounts"]}
+        binds = [word for target, source in mounts.items() for word in (modes[target], source, target)]
+        self.program = [*enter, *binds, "--", "env", *env, *PROGRAM]
 
     def sync(self) -> None:
         """Brings the files of its ConfigMap and its Secret up to date."""

@@ -40,7 +40,8 @@ def exposure(config: Path) -> Iterator[str]:
         yield f"other users can write {config}. Run: chmod go-w {config}"
     folder = config.absolute().parent
     mode = folder.stat().st_mode
-    if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
+    # Kubernetes gives a ConfigMap's folder mode 0777, and mounts it read-only.
+    if mode & stat.S_IWOTH and not mode & stat.S_ISVTX and not os.statvfs(folder).f_flag & os.ST_RDONLY:
         yield f"other users can replace {config}, since they can write its folder. Run: chmod o-w {folder}"
 
 
