@@ -29,6 +29,7 @@ def tick():
             clock.write(".")
         time.sleep(0.005)
 signal.signal(signal.SIGTERM, lambda *_: (open("saved", "w").close(), os._exit(0)))
+signal.signal(signal.SIGHUP, lambda *_: os._exit(0))
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
 tty.setraw(0)
 with open("keys", "wb", buffering=0) as keys:
@@ -97,7 +98,7 @@ def window(request, host, monkeypatch):
     """`freezer`, `tracer` or `neither` is the way of pausing that is open."""
     group = request.getfixturevalue("cgroup") if request.param == "freezer" else None
     if group is None:
-        monkeypatch.setattr(cgroups, "of", lambda pid: None)
+        monkeypatch.setattr(cgroups, "of", lambda pid, prefix="": None)
     if request.param == "neither":
         monkeypatch.setattr(terminal, "_trace", lambda proc: False)
         monkeypatch.setattr(terminal, "can_pause_unnoticed", lambda proc: False)
@@ -126,6 +127,34 @@ def test_the_agent_has_its_keyboard_back_and_what_was_typed_reaches_nobody(windo
     os.kill(window.agent, signal.SIGKILL)
     eventually(lambda: not window.host.alive())
     assert not window.shell_has_run("typed")
+
+
+@pytest.mark.parametrize("window", ["freezer"], indirect=True)
+def test_a_frozen_agent_whose_window_is_closed_still_counts_as_paused(window):
+    window.pause()
+    window.shell.kill()
+    eventually(lambda: not processes.look_up(window.agent).terminal)
+    assert [resource.running for resource in window.pauser.find(Sweep()).resources] == [False]
+
+
+@pytest.mark.parametrize("window", ["freezer"], indirect=True)
+def test_a_hold_from_before_the_freeze_thaws_it_too(window):
+    """A hold keeps its first data, which names no cgroup if an earlier version paused the agent."""
+    window.pause()
+    for _, undo in window.held:
+        del undo["freezer"]
+    window.resume()
+    assert window.keys_up_to_escape() == b"\x1b"
+
+
+@pytest.mark.parametrize("window", ["freezer"], indirect=True)
+def test_a_cgroup_with_an_odd_name_is_not_taken_for_a_frozen_one(window, cgroup):
+    (frozen := cgroup / "spend-watchdog-pause-1").mkdir()
+    (frozen / "cgroup.freeze").write_text("1")
+    (own := cgroup / f"{frozen.name}\rodd").mkdir()
+    (own / "cgroup.procs").write_text(str(window.agent))
+    assert len(window.pause().stopped) == 1
+    assert not window.runs()
 
 
 @pytest.mark.parametrize("grace", ["0s", "20s"])

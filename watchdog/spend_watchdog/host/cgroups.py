@@ -19,13 +19,14 @@ def folder(name: str) -> Path:
     return path if any(path.is_relative_to(mount) for mount in mounts) else mounts[0] / path.relative_to("/")
 
 
-def of(pid: int) -> Path | None:
-    """The folder of the group that it is in, if the watchdog can see that."""
+def of(pid: int, prefix: str = "") -> Path | None:
+    """The folder of the group that it is in, if the watchdog can see that and its name starts with `prefix`."""
     with suppress(OSError):
-        for line in os.fsdecode(Path(f"/proc/{pid}/cgroup").read_bytes()).splitlines():
+        for line in os.fsdecode(Path(f"/proc/{pid}/cgroup").read_bytes()).split("\n"):
+            version, *names = line.split("/")
             # A group outside the watchdog's cgroup namespace is given as /../NAME.
-            if line.startswith("0::/") and ".." not in line.split("/") and (mounts := _mounts()):
-                return mounts[0] / line.removeprefix("0::/")
+            if version == "0::" and ".." not in names and names[-1].startswith(prefix) and (mounts := _mounts()):
+                return mounts[0].joinpath(*names)
     return None
 
 

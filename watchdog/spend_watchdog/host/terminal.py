@@ -85,8 +85,7 @@ def is_paused(proc: ProcessInfo) -> bool:
 def thaw(proc: ProcessInfo) -> None:
     """Until then a frozen process acts on no signal but a fatal one."""
     if group := _frozen_in(proc):
-        with suppress(Failure):
-            cgroups.thaw(group)
+        cgroups.thaw(group)
 
 
 def discard_input(proc: ProcessInfo) -> None:
@@ -124,9 +123,9 @@ def _terminal_of(proc: ProcessInfo) -> Iterator[int | None]:
 
 
 def _frozen_in(proc: ProcessInfo) -> Path | None:
-    """A child that was being forked at the time is in its parent's group."""
-    own = cgroups.of(proc.pid) if proc.terminal else None
-    return own if own and own.name.startswith(_FREEZER) and cgroups.is_frozen(own) else None
+    """It may have lost its terminal since. A child that was being forked at the time is in its parent's group."""
+    own = cgroups.of(proc.pid, _FREEZER)
+    return own if own and cgroups.is_frozen(own) else None
 
 
 def _freeze(proc: ProcessInfo) -> bool:

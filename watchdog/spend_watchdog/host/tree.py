@@ -8,8 +8,10 @@ import signal
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from threading import Event
 
+from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Outcome
 from spend_watchdog.host import processes, terminal
 from spend_watchdog.host.names import SHELLS, label
@@ -171,7 +173,8 @@ class Tree:
     def _continue(self, procs: Sequence[ProcessInfo]) -> None:
         self._send(procs, signal.SIGCONT)
         for proc in procs:
-            terminal.thaw(proc)
+            with suppress(Failure):  # It stays frozen, which stops it all the same.
+                terminal.thaw(proc)
 
     def _finish_writing(self, procs: Sequence[ProcessInfo]) -> None:
         self._continue(procs)

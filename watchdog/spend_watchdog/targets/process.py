@@ -183,7 +183,8 @@ class ProcessTarget(Target):
             terminal.discard_input(proc)
             if not processes.send(proc, signal.SIGCONT) and proc.paused:
                 raise Failure(not_permitted(proc))
-        if freezer := hold.undo.get("freezer"):
+            terminal.thaw(proc)
+        if freezer := hold.undo.get("freezer"):  # A process that was killed while frozen has left its cgroup behind.
             cgroups.thaw(Path(freezer))
 
     def probe(self) -> list[Finding]:
