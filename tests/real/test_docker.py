@@ -108,11 +108,11 @@ def test_a_stop_holds_against_compose_up_and_a_restart_of_docker(engine, watchdo
 
 
 @only_docker
-def test_a_process_target_that_a_restart_policy_undoes_fails_and_points_to_this_one(engine, watchdog):
+def test_a_process_target_that_a_restart_policy_undoes_says_so_and_points_to_this_one(engine, watchdog):
     seconds = f"600.{secrets.randbelow(10**9)}"
     engine.launch("agent", "--restart=always", command=["sleep", seconds])
     watchdog.configure({"type": "process", "match": f"^sleep {seconds}$"})
     watchdog.start()
     watchdog.spend()
-    [problem] = watchdog.until_target("failed")["problems"]
-    assert ("keeps coming back" in problem, "docker" in problem) == (True, True)
+    caveat = watchdog.until_target("stopped", count=4)["caveat"]
+    assert ("keeps coming back" in caveat, "docker" in caveat) == (True, True)

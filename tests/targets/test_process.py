@@ -1,6 +1,7 @@
 """Real trees, selected by a name that only this test uses."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from spend_watchdog.host.names import is_owners_command, script_of
 from spend_watchdog.targets import process
 from spend_watchdog.targets.process import ProcessSettings
 from tests.support.host import eventually
+from tests.support.world import PARTS
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to run processes as another user")
 NOBODY = 65534
@@ -288,21 +290,25 @@ def test_a_survivor_is_named_with_the_reason(host):
     assert f"{host.agent}[{agent.pid}]: not permitted" in seen["incidents"][0]["details"][0]
 
 
-def test_a_victim_that_keeps_coming_back_is_no_success_until_it_has_stayed_away(host, monkeypatch):
-    killer, problems = target(host), []
-    for first in (True, False, False, False):
-        host.spawn([host.agent, "300"], executable="sleep")
-        sweep = Sweep(first=first, about={"incident": "1"})
-        assert stop(killer, sweep).stopped
-        problems.append(killer.find(sweep).problems)
-    assert problems[:3] == [[], [], []]
-    assert "keeps coming back" in problems[3][0]
-    assert killer.find(Sweep(about={"incident": "2"})).problems == []
-    monkeypatch.setattr(process, "_GONE_FOR_GOOD_AFTER", 0)
-    assert killer.find(sweep).problems == []
+def test_a_victim_that_keeps_coming_back_is_killed_each_time_with_one_warning(host, world):
+    world.configure(
+        "burst: {sources: api, spend: 50, within: 10m, stop: workers}",
+        PARTS.replace("name: scripted", f"name: {host.agent}"),
+        real=["workers"],
+    )
+    world.spend(60)
+    levels = []
+    for _ in range(6):
+        agent = host.spawn([host.agent, "300"], executable="sleep")
+        eventually(lambda agent=agent: world.run(1) or agent.poll())
+        world.run(3)
+        levels.append([alert.level for alert in world.team.alerts])
+        assert world.store.state.incidents[0].stops["workers"].state == "stopped"
+    assert levels == [["critical"]] * 3 + [["critical", "warning"]] * 3
+    assert re.search("killed 4 processes .*, but it keeps coming back.* docker target", world.team.texts()[1])
 
 
-def test_a_pause_that_something_keeps_lifting_is_no_success_but_new_agents_are(host):
+def test_a_pause_that_something_keeps_lifting_is_no_success_but_new_agents_are(host, monkeypatch):
     pauser, held = target(host, name=host.agent, action="pause"), []
 
     def problems_after_a_sweep():
@@ -317,3 +323,6 @@ def test_a_pause_that_something_keeps_lifting_is_no_success_but_new_agents_are(h
         agent.send_signal(signal.SIGCONT)
         problems = problems_after_a_sweep()
     assert "keeps coming back" in problems[0]
+    assert pauser.find(Sweep(about={"incident": "2"})).problems == []
+    monkeypatch.setattr(process, "_GONE_FOR_GOOD_AFTER", 0)
+    assert pauser.find(Sweep()).problems == []

@@ -142,6 +142,7 @@ class Outcome:
     stopped: list[str] = field(default_factory=list)  # Labels, each verified.
     survivors: list[str] = field(default_factory=list)  # "label: why". The target is `failed`.
     notes: list[str] = field(default_factory=list)
+    caveat: str = ""  # Why the stop is not enough, although it worked. Unlike a note, it gets an alert of its own.
     hints: list[str] = field(default_factory=list)  # How to start again what `undo` does not.
     untouched: list[str] = field(default_factory=list)  # Ids that this sweep was first to hold, and did not change.
 

@@ -25,6 +25,7 @@ class Stop:
     summary: str = ""  # "killed 5 processes"
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    caveat: str = ""  # Why the stop is not enough, although it worked. It stays until the incident closes.
     hints: list[str] = field(default_factory=list)  # How to start again what `resume` does not.
     told: str = ""  # The `news` that the owner last heard. The announcer writes it.
     revived: list[str] = field(default_factory=list)  # Held, found up and stopped again. The announcer empties it.
@@ -32,6 +33,8 @@ class Stop:
 
     @property
     def news(self) -> str:
+        if self.state == "stopped" and self.caveat:
+            return "caveat"
         return "idle" if self.state == "stopped" and not self.summary else self.state
 
     @property

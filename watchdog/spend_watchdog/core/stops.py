@@ -30,6 +30,7 @@ def enforced(stop: Stop, target: Target, found: Found, outcome: Outcome, revived
     stop.count = max(stop.count + len(outcome.stopped) - len(revived), len(outcome.stopped))
     stop.revived = _lines([*stop.revived, *revived], quietly=True)
     stop.names = _lines([*stop.names, *outcome.stopped[:_MOST_LINES]], quietly=True)
+    stop.caveat = safe(outcome.caveat) or stop.caveat
     advised(stop, outcome.hints)
     if outcome.stopped or outcome.survivors or not stop.notes:
         stop.notes = _lines([*outcome.notes, *found.notes])

@@ -104,7 +104,9 @@ class Announcer:
         level: Level = "info"
         if any(stop.state == "failed" for stop in news):
             level = "critical"
-        elif any(stop.told == "failed" or stop.news == "idle" or stop.notes or stop.revived for stop in news):
+        elif any(
+            stop.told == "failed" or stop.news in ("idle", "caveat") or stop.notes or stop.revived for stop in news
+        ):
             level = "warning"  # Whoever was woken needs to hear that a failure is over, or what is left running.
         word = "a stop has failed" if level == "critical" else "update"
         alert = self._alert(level, [f"{self._title(incident)}: {word}" for incident in incidents], incidents)

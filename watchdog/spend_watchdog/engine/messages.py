@@ -97,6 +97,8 @@ def stop_line(target: str, stop: Stop, *, brief: bool = False) -> str:
     if stop.state == "dry-run":
         problems = f" It would fail: {'; '.join(stop.problems)}." if stop.problems else ""
         return f"{target}: dry-run, {done or 'found nothing to stop'}; nothing was stopped.{problems}"
+    if stop.caveat:
+        return f"{target}: {done}, but {stop.caveat}."
     return f"{target}: {done or 'found nothing to stop; the spend may be going on'}."
 
 

@@ -35,6 +35,7 @@ _KEEPS_COMING_BACK = (
     "it keeps coming back, and can spend each time until the next sweep. If it is a container with a restart policy, "
     "use a docker target; if a service, a systemd target. Otherwise select what starts it too"
 )
+_KEEPS_BEING_CONTINUED = "it keeps coming back: something lifts the pause, as tmux does for a pane's first process"
 
 
 def _compile(text: str) -> regex.Pattern[str]:
@@ -146,9 +147,9 @@ class ProcessTarget(Target):
         found.notes += [f"spared {label(proc)}: {why}" for proc, why in spared[:_MOST_SPARED_NAMED]]
         if not found.resources and processes.HAS_PROC and processes.look_up(1) is None:
             found.notes.append("other users' processes are hidden from the watchdog (hidepid or ProtectProc)")
-        # Also while it is down between two restarts, or the target would seem to fail and recover each time.
-        if self._comebacks.count(sweep) >= _MANY_COMEBACKS:
-            found.problems.append(_KEEPS_COMING_BACK)
+        # Also while it is paused, or the target would seem to fail and recover each time.
+        if self._settings.action == "pause" and self._comebacks.count(sweep) >= _MANY_COMEBACKS:
+            found.problems.append(_KEEPS_BEING_CONTINUED)
         return found
 
     def stop(self, resources: Sequence[Resource], sweep: Sweep) -> Outcome:
@@ -175,6 +176,8 @@ class ProcessTarget(Target):
         outcome.hints.append("Killed processes are not started again: start the agent as you usually do.")
         if outcome.stopped and not sweep.first:
             self._comebacks.add(sweep)
+            if self._comebacks.count(sweep) >= _MANY_COMEBACKS:
+                outcome.caveat = _KEEPS_COMING_BACK
         return outcome
 
     def undo(self, hold: Hold) -> None:
