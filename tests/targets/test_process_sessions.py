@@ -17,6 +17,7 @@ from spend_watchdog.core.ports import Sweep
 from spend_watchdog.core.rules import UNLABELLED
 from spend_watchdog.host import processes, sessions
 from spend_watchdog.host.names import unique_label
+from spend_watchdog.sources.base import log_source
 from spend_watchdog.sources.base.log_format import text_at
 from spend_watchdog.sources.claude_code import ClaudeCodeSettings
 from spend_watchdog.sources.codex import CodexSettings
@@ -215,6 +216,23 @@ def test_spend_that_nothing_links_stops_the_whole_selection_and_says_so(desk, sw
     pids, note = desk.find(sweep)
     assert pids == agents
     assert "this stops all that it selects" in note
+
+
+def test_calls_stored_before_sessions_were_labelled_trip_no_cap_but_new_ones_with_no_session_do(world, monkeypatch):
+    parts = "sources: {claude: {type: claude-code, path: home}}"
+    log = world.folder / "home/projects/app/log.jsonl"
+    agent_logs.append(log, *(agent_logs.reply(f"old{n}", world.now, sessionId=str(n)) for n in range(20)))
+    with monkeypatch.context() as earlier_version:
+        earlier_version.setattr(log_source, "_labels", lambda project, model, session: labels(project=project))
+        world.configure("day: {sources: claude, spend: 100, within: 1d}", parts, real=["claude"])
+        world.run()
+    assert world.rule() == ("ok", pytest.approx(1.2))
+    world.configure("cap: {sources: claude, each: session, spend: 1, within: 1d}", parts, real=["claude"])
+    world.run()
+    assert world.incidents() == []
+    agent_logs.append(log, *(agent_logs.reply(f"new{n}", world.now, sessionId=None) for n in range(20)))
+    eventually(lambda: world.run() or world.incidents())
+    assert "$1.20 of $1.00" in world.incidents()[0]["headline"]
 
 
 def test_one_rule_over_two_agents_pauses_one_session_across_a_restart_and_shows_it_by_name(desk, host):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import LABELS_CACHED, Charge, Entry, Labels
@@ -184,13 +184,13 @@ class RuleTotals:
         leaks = {*stops, *(time + _SETTLING for time in stops)}
         since = min([rule.reaches_back_to(now), *leaks])
         exact = [*meter.exact_spans(now), *map(self._doubtful, meter.resumes.values()), *((t, t) for t in leaks)]
-        group_of = lru_cache(maxsize=None)(rule.group_of)
+        group_of = lru_cache(maxsize=None)(partial(self._group_of, rule))
         by_labels = bool(rule.each or rule.where or any(meter.resumes) or leaks)
         for source in rule.sources:
             for entry in self._store.ledger.summary(source, since, exact, by_labels):
                 if rule.where:
                     self.label_values[source].note(entry.charge.labels)
-                if (group := group_of(entry.charge.labels)) is not None:
+                if (group := group_of(source, entry.charge.labels)) is not None:
                     self._add(source, meter, group, entry, 1)
                 yield
         meter.filled()
@@ -200,11 +200,18 @@ class RuleTotals:
         return resume.at, max(resume.at, resume.newest, self._store.ledger.head.redated) + 0.001
 
     def _grouped(self, meter: ChargeMeter, since: float, until: float) -> Iterator[tuple[str, Entry]]:
-        group_of = lru_cache(maxsize=None)(meter.rule.group_of)
+        group_of = lru_cache(maxsize=None)(partial(self._group_of, meter.rule))
         for source in meter.rule.sources:
             for entry in self._store.ledger.entries(source, since, until):
-                if (group := group_of(entry.charge.labels)) is not None:
+                if (group := group_of(source, entry.charge.labels)) is not None:
                     yield group, entry
+
+    def _group_of(self, rule: Rule, source: str, labels: Labels) -> str | None:
+        # An earlier version stored a coding agent's calls without their sessions. Counted as one session, they would
+        # trip a cap that none had reached, and stop every agent.
+        if rule.each == "session" and "session" not in dict(labels) and self._config.sources[source].agent_program():
+            return None
+        return rule.group_of(labels)
 
     def _widened(self, rule: Rule) -> Rule:
         """The rule with what only its sources can tell: the ids of the keys that it names, and the clock's error."""
@@ -230,7 +237,7 @@ class RuleTotals:
             (meter, group)
             for meter in self.meters.values()
             if isinstance(meter, ChargeMeter) and source in meter.rule.sources
-            if (group := meter.rule.group_of(labels)) is not None
+            if (group := self._group_of(meter.rule, source, labels)) is not None
         ]
 
     def _add(self, source: str, meter: ChargeMeter, group: str, entry: Entry, sign: int) -> None:

@@ -21,6 +21,7 @@ from spend_watchdog.config.values import Duration, FilePath, Interval, Many
 from spend_watchdog.core.charges import Charge, Labels, labels
 from spend_watchdog.core.errors import Failure
 from spend_watchdog.core.ports import Finding, Notice, Poll, Reading, Source
+from spend_watchdog.core.rules import UNLABELLED
 from spend_watchdog.core.text import safe
 from spend_watchdog.core.units import MINUTE
 from spend_watchdog.sources.base.log_files import ROUND, LogTree, Stamp
@@ -294,7 +295,7 @@ class _Batch:
 @lru_cache(maxsize=256)
 def _labels(project: str | None, model: str | None, session: str | None) -> Labels:
     """`labels` has a cache too, but looking up keyword arguments takes three times as long."""
-    return labels(project=project, model=model, session=session)
+    return labels(project=project, model=model, session=session or UNLABELLED)
 
 
 def _name(call: Call, zone: tzinfo) -> str:
