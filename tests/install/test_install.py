@@ -8,10 +8,12 @@ import subprocess
 import textwrap
 from pathlib import Path
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
 from spend_watchdog.cli.main import main
+from spend_watchdog.host import cgroups
 from spend_watchdog.install.shipped import shipped
 from tests.support.host import eventually
 from tests.support.manager import STUBBORN, private_manager
@@ -167,6 +169,34 @@ def test_the_user_service_from_install_to_removal(manager):
     assert manager.cli(*remove).returncode == 0
     assert set(manager.units.rglob("*")) == untouched
     assert "Nothing to remove" in manager.cli(*remove).stdout
+
+
+@pytest.mark.skipif(not shutil.which("script"), reason="needs script, to make a terminal")
+def test_a_restart_of_the_user_service_leaves_a_paused_agent_its_terminal(manager, host):
+    manager.write(
+        manager.config,
+        f"""
+        sources: {{log: {{type: usage-log, path: {manager.usage_log}}}}}
+        targets: {{agent: {{type: process, name: {host.agent}, action: pause}}}}
+        rules: {{burst: {{sources: log, spend: 5, within: 10m, stop: agent}}}}
+        """,
+    )
+    variables = {"TEST_OWNER": host.token, "SHELL": "/bin/bash"}
+    manager.spawn("script", "-qc", f"exec -a {host.agent} sleep 300", os.devnull, env=variables)
+    agent = eventually(lambda: [p for p in map(psutil.Process, host.alive()) if p.name() == "sleep"])[0]
+    (login := cgroups.of(agent.pid) / "login").mkdir()  # It is root's, as over ssh, so only ptrace is left.
+    (login / "cgroup.procs").write_text(str(agent.pid))
+    manager.spend(6)
+    assert manager.cli("install", "--user").returncode == 0
+    eventually(lambda: manager.targets() == ["stopped"])
+    if Path("/proc/sys/kernel/yama").exists() and agent.status() != psutil.STATUS_TRACING_STOP:
+        pytest.skip("Yama forbids ptrace here")
+
+    manager.systemctl("stop", "spend-watchdog")
+
+    assert agent.status() == psutil.STATUS_TRACING_STOP
+    assert manager.cli("resume", "burst").returncode == 0
+    eventually(lambda: agent.status() == psutil.STATUS_SLEEPING and not manager.pids("spend-watchdog.service"))
 
 
 def test_a_hung_loop_is_restarted(manager):

@@ -55,6 +55,7 @@ def user_unit(path: Path, state_dir: Path) -> str:
     types = (settings_class(section, kind) for section in KINDS for kind in KINDS[section])
     names = dict.fromkeys((*_INHERITED, *(name for each in types for name in each.environment), *_INHERITED_FOR_AWS))
     lines = [f"Environment={_quoted(f'{name}={os.environ[name]}')}" for name in names if os.environ.get(name)]
+    lines += ["# The helper that holds a paused agent in its terminal must outlive a restart.", "KillMode=process"]
     return _unit(path, state_dir, lines, user=True)
 
 
