@@ -27,6 +27,7 @@ NODE = "/usr/bin/node"
         (["claude-monitor"], "/usr/bin/claude-monitor", None),
         (["not-claude.exe"], None, None),
         (["2.1.358"], "/opt/other/versions/2.1.358", None),
+        (["python", "/home/dev/claude/versions/001_migration.py"], "/usr/bin/python", None),
         (["node", "/home/dev/claude/cli.js"], NODE, None),
         (["codex-viewer"], "/home/dev/codex/codex-viewer", None),
         (["openclaw-backup"], "/usr/bin/openclaw-backup", None),

@@ -15,6 +15,7 @@ from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import labels
 from spend_watchdog.core.ports import Sweep
 from spend_watchdog.core.rules import UNLABELLED
+from spend_watchdog.core.state import Hold
 from spend_watchdog.host import processes, sessions
 from spend_watchdog.host.names import unique_label
 from spend_watchdog.sources.base import log_source
@@ -57,11 +58,11 @@ class Workstation:
         record = {"pid": pid, "sessionId": session, "procStart": str(start)}
         (self.home / f"sessions/{pid}.json").write_text(json.dumps(record))
 
-    def codex(self, *sessions, command="exec", redirect=">>"):
+    def codex(self, *sessions, command=("exec",), redirect=">>"):
         logs = [self.home / f"sessions/rollout-2026-03-10T09-30-00-{session}.jsonl" for session in sessions]
         for log in logs:
             log.touch()
-        return self.agent(command, script="\n".join(f"exec {n}{redirect}{log}" for n, log in enumerate(logs, 3)))
+        return self.agent(*command, script="\n".join(f"exec {n}{redirect}{log}" for n, log in enumerate(logs, 3)))
 
     def sweep(self, source, session, first=True):
         return Sweep(each="session", only=session, source=source, labels={"project": str(self.app)}, first=first)
@@ -123,6 +124,15 @@ def test_a_session_that_spoils_its_record_is_found_by_its_folder(desk, text):
     assert f"this stops every claude in {desk.app}" in note
 
 
+def test_a_session_with_no_record_stays_chosen_once_its_incident_has_paused_it(desk):
+    runaway = desk.agent()
+    (found,) = desk.target.find(desk.sweep("claude", "loop")).resources
+    holds = {found.id: Hold(found.id, found.label, "agents", "process", {}, incidents=[1])}
+    later = replace(desk.sweep("claude", "loop", first=False), holds=holds)
+    assert desk.find(replace(later, about={"incident": "1"}))[0] == {runaway}
+    assert desk.find(replace(later, about={"incident": "2"}))[0] == set()
+
+
 def test_a_session_that_has_ended_takes_no_other_with_it_nor_its_launcher_or_helpers(desk):
     named = desk.host.folder / desk.host.agent
     named.symlink_to("/bin/sh")
@@ -140,8 +150,9 @@ def test_codex_is_linked_by_the_log_that_it_writes(desk):
     assert desk.chosen("codex", "ended") == set()
 
 
-def test_a_shared_server_is_stopped_and_the_alert_says_so(desk):
-    server = desk.codex("loop", "calm", command="app-server")
+@pytest.mark.parametrize("command", [["app-server"], ["an-option", "app-server"]])
+def test_a_shared_server_is_stopped_and_the_alert_says_so(desk, command):
+    server = desk.codex("loop", "calm", command=command)
     desk.codex("apart")
     pids, note = desk.find(desk.sweep("codex", "loop"))
     assert pids == {server}
@@ -218,7 +229,7 @@ def test_spend_that_nothing_links_stops_the_whole_selection_and_says_so(desk, sw
     assert "this stops all that it selects" in note
 
 
-def test_calls_stored_before_sessions_were_labelled_trip_no_cap_but_new_ones_with_no_session_do(world, monkeypatch):
+def test_calls_stored_with_no_session_by_an_earlier_version_trip_no_cap_but_new_ones_do(world, monkeypatch, caplog):
     parts = "sources: {claude: {type: claude-code, path: home}}"
     log = world.folder / "home/projects/app/log.jsonl"
     agent_logs.append(log, *(agent_logs.reply(f"old{n}", world.now, sessionId=str(n)) for n in range(20)))
@@ -232,7 +243,8 @@ def test_calls_stored_before_sessions_were_labelled_trip_no_cap_but_new_ones_wit
     assert world.incidents() == []
     agent_logs.append(log, *(agent_logs.reply(f"new{n}", world.now, sessionId=None) for n in range(20)))
     eventually(lambda: world.run() or world.incidents())
-    assert "$1.20 of $1.00" in world.incidents()[0]["headline"]
+    assert world.rule() == ("tripped", pytest.approx(1.2))
+    assert "project /work/app: $1.20" in caplog.text
 
 
 def test_one_rule_over_two_agents_pauses_one_session_across_a_restart_and_shows_it_by_name(desk, host):

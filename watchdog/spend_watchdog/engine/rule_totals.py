@@ -163,6 +163,7 @@ class RuleTotals:
                 shares[gauge.labels] += gauge.hourly
         elif isinstance(meter, ChargeMeter):
             rule, resume = meter.rule, meter.resumes.get(incident.group)
+            group_of = lru_cache(maxsize=None)(partial(self._group_of, rule))
             for source in rule.sources:
                 since = rule.reaches_back_to(incident.opened) if incident.period is None else incident.period
                 exact = [self._doubtful(resume)] if resume else []
@@ -173,8 +174,8 @@ class RuleTotals:
                 else:
                     entries = ((e.charge, meter.counts(e)) for e in ledger.summary(source, since, exact))
                 for charge, amount in entries:
-                    shares[charge.labels] += amount - charge.share_before(since, amount)
-            shares = Counter({key: n for key, n in shares.items() if rule.group_of(key) == incident.group})
+                    if group_of(source, charge.labels) == incident.group:
+                        shares[charge.labels] += amount - charge.share_before(since, amount)
         return +shares
 
     def _fill(self, meter: ChargeMeter, now: float) -> Iterator[None]:

@@ -31,7 +31,7 @@ _INTERPRETERS = {
 # A coding agent also runs under other names than its command: as a file in its package, or with a title that it sets.
 # Each pattern must fit the end of a path or title, from a slash on.
 _AGENT_FORMS = {
-    "claude": r"claude(\.exe)?|claude bg-[a-z-]+|claude/versions/\d[^/]*|claude-(code|agent-sdk)/cli\.js",
+    "claude": r"claude(\.exe)?|claude bg-[a-z-]+|claude/versions/\d+\.\d[^/]*|claude-(code|agent-sdk)/cli\.js",
     "codex": r"codex(-(x86_64|aarch64)-(unknown-linux-(musl|gnu)|apple-darwin))?|codex/bin/codex\.js",
     "gemini": r"gemini|gemini-cli/(bundle/gemini|dist/index)\.js",
     "openclaw": r"openclaw(\.mjs|-gateway|-agent)?|openclaw/dist/(index|entry)\.m?js",

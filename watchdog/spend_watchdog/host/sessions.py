@@ -47,7 +47,8 @@ def choose(session: Session, members: Sequence[ProcessInfo], agents: Sequence[Pr
     """The `members` that are linked to the session, or else the fewest of `agents` that are sure to include it."""
     links = {proc: _sessions_in(proc, session) for proc in members}
     if procs := [proc for proc, ids in links.items() if ids and session.id in ids]:
-        server = next((proc for proc in procs if _subcommand(proc) in _SERVERS), None)
+        # Only Codex's has links. An editor that starts it puts options before the subcommand.
+        server = next((proc for proc in procs if "app-server" in proc.argv()), None)
         if server is None:
             return Choice(procs)
         windows = "Their windows stay open, and a prompt typed in one is sent if the server runs again"

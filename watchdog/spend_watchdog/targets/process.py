@@ -225,7 +225,10 @@ class ProcessTarget(Target):
             remarks.notes.append(choice.note)
         tree = self._empty_tree()
         pursued = (proc for proc in table.values() if _id(proc) in sweep.pursued)
-        tree.include((proc, label(proc)) for proc in (*choice.procs, *pursued))
+        # What this incident has paused must stay so, also if only the first sweep could tell it by its folder.
+        held = {id for id, hold in sweep.holds.items() if int(sweep.about.get("incident", 0)) in hold.incidents}
+        paused = (proc for proc in members if _id(proc) in held)
+        tree.include((proc, label(proc)) for proc in (*choice.procs, *pursued, *paused))
         return tree
 
     def _roots(self, table: Table, remarks: Found) -> list[ProcessInfo]:
