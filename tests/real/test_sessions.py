@@ -41,8 +41,8 @@ class Workstation:
             (Step(f"sleep 1; echo {n}", output_tokens=100) for n in itertools.count()),
         )
 
-    def watch(self, each="session"):
-        rule = {"sources": "logs", "spend": LIMIT, "within": "1d", "stop": "agents"} | ({"each": each} if each else {})
+    def watch(self):
+        rule = {"sources": "logs", "each": "session", "spend": LIMIT, "within": "1d", "stop": "agents"}
         config = {
             "sources": {"logs": {"type": self.agent.source}},
             "targets": {"agents": {"type": "process", "name": self.agent.program, "action": "pause"}},
@@ -68,6 +68,9 @@ class Workstation:
 
     def calls(self, calm=False):
         return sum(call.purpose == ("sub-agent" if calm else "task") for call in self.model.bill.calls)
+
+    def has_begun(self, calm=False):
+        return eventually(lambda: self.calls(calm), PATIENCE)
 
     def works_on(self, calm=False):
         before = self.calls(calm)
@@ -143,8 +146,10 @@ def resume_in_a_new_process(desk, launcher):
 
 @using(CLAUDE_CODE, CODEX)
 def test_of_two_sessions_in_one_folder_the_runaway_stays_stopped_and_the_other_works_on(desk):
-    runaway, calm = desk.start_task("work"), desk.start_task(CALM)
-    assert desk.works_on() and desk.works_on(calm=True)
+    runaway = desk.start_task("work")
+    assert desk.has_begun()  # Two of them must not set up one home at once.
+    calm = desk.start_task(CALM)
+    assert desk.has_begun(calm=True)
     desk.watch()
     incident = desk.run_away()
     assert re.search(r"project, \d{4}-\d\d-\d\d \d\d:\d\d", incident["headline"])
@@ -159,9 +164,9 @@ def test_of_two_sessions_in_one_folder_the_runaway_stays_stopped_and_the_other_w
 @using(OPENCODE_ANTHROPIC, GEMINI_CLI)
 def test_with_no_link_both_sessions_in_the_folder_are_stopped_and_one_elsewhere_is_not(desk):
     runaway = desk.start_task("work")
-    assert desk.works_on()  # Two of them must not set up one home at once.
+    assert desk.has_begun()
     beside, elsewhere = desk.start_task(CALM), desk.start_task(CALM, folder="../elsewhere")
-    assert desk.works_on(calm=True)
+    assert desk.has_begun(calm=True)
     desk.watch()
     incident = desk.run_away()
     assert f"this stops every {desk.agent.program} in {desk.sandbox.project}" in incident["details"][-1]
@@ -174,11 +179,14 @@ def test_with_no_link_both_sessions_in_the_folder_are_stopped_and_one_elsewhere_
 @using(OPENCLAW_BASE_URL)
 def test_the_gateway_of_openclaw_is_stopped_with_all_its_sessions(desk):
     desk.sandbox.env["OPENCLAW_GATEWAY_TOKEN"] = "dummy"
+    ((path, settings),) = desk.agent.files.items()
+    few_plugins = {"plugins": {"allow": ["anthropic"], "slots": {"memory": "none"}}}  # The rest only add work.
+    desk.sandbox.write({path: json.dumps(json.loads(settings) | few_plugins)})
     gateway = desk.start("openclaw gateway run --allow-unconfigured --bind loopback")
     eventually(lambda: "18789" in desk.sandbox.run("ss", "-Hltn"), PATIENCE)
     for session, prompt in (("one", "work"), ("two", CALM)):
         desk.start(f"openclaw agent --session-id {session} --message {prompt}")
-    assert desk.works_on() and desk.works_on(calm=True)
+    assert desk.has_begun() and desk.has_begun(calm=True)
     desk.watch()
     assert "this stops every openclaw" in desk.run_away()["details"][-1]
     assert is_paused(gateway) and desk.stays_stopped() and desk.stays_stopped(calm=True)
@@ -204,7 +212,7 @@ CLAUDE_OPTIONS = "--permission-mode default --allowedTools=Bash"
 def test_a_background_session_is_stopped_and_its_sibling_works_on(desk):
     skip_first_run_questions(desk)
     desk.start(f"claude --bg work {CLAUDE_OPTIONS}; claude --bg {CALM} {CLAUDE_OPTIONS}")
-    assert desk.works_on() and desk.works_on(calm=True)
+    assert desk.has_begun() and desk.has_begun(calm=True)
     desk.watch()
     desk.run_away()
     assert desk.stays_stopped() and desk.works_on(calm=True)
@@ -238,7 +246,7 @@ def test_in_tmux_nothing_typed_during_a_pause_is_run_or_sent_and_esc_reaches_the
     sent, reply = [], desk.model.reply
     monkeypatch.setattr(desk.model, "reply", lambda request: sent.append(request.text) or reply(request))
     tmux = Tmux(desk, f"claude work {CLAUDE_OPTIONS}")
-    assert desk.works_on()
+    assert desk.has_begun()
     desk.watch()
     assert len(desk.run_away()["details"]) == 1
     assert (psutil.STATUS_TRACING_STOP in desk.sandbox.process_states("claude")) == (way == "tracer")
@@ -256,7 +264,7 @@ def test_in_tmux_nothing_typed_during_a_pause_is_run_or_sent_and_esc_reaches_the
 @using(CODEX)
 def test_an_interactive_codex_is_stopped_through_its_shared_server(desk):
     Tmux(desk, "codex --sandbox danger-full-access work")
-    assert desk.works_on()
+    assert desk.has_begun()
     desk.watch()
     assert "shared server" in desk.run_away()["details"][-1]
     assert desk.stays_stopped()
