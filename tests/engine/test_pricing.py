@@ -13,6 +13,7 @@ from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.units import DAY, HOUR
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.daemon import offline
+from spend_watchdog.engine import rule_totals
 from spend_watchdog.store import database
 from tests.support.world import PARTS, as_format_one
 
@@ -128,3 +129,13 @@ def test_a_guess_in_the_first_file_format_falls_to_its_uncached_price_once_that_
     for _ in range(2):
         world.configure(RULE, parts)
         assert stored(world) == [(usd, 1, 0)]
+
+
+def test_a_start_that_prices_estimates_again_counts_each_once_at_its_new_price(world, monkeypatch):
+    world.configure(RULE)
+    for number in range(4):
+        call(world, str(number), ago=number * DAY + 5)
+    monkeypatch.setattr(rule_totals, "_BATCH", 1)
+    world.configure(RULE, KNOWN)
+    world.run(60)
+    assert world.rule()[1] == 8

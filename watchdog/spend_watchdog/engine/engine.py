@@ -158,6 +158,8 @@ class Engine:
         while self.context.store.sum_batch():
             yield
         yield from reprice(self.context)
+        if self.context.store.ledger.has_unsaved:
+            yield  # The pass saves the new prices. Saved in the middle of the count, they would be missed by it.
         yield from self.context.totals.count_stored(self.context.runtime.now())
 
     def _count_batch(self) -> None:
