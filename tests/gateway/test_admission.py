@@ -6,6 +6,7 @@ import pytest
 
 from spend_watchdog.core.inbox import StopRequest
 from spend_watchdog.core.ports import Reading
+from spend_watchdog.core.units import HOUR
 from spend_watchdog.core.usage import Usage
 from spend_watchdog.gateway.calls import Call, Settlement, Ticket
 from spend_watchdog.sources.gateway import Gateway
@@ -371,3 +372,15 @@ def test_retries_of_a_call_that_failed_or_never_arrived_are_no_repeats(world, ga
 def test_without_a_stop_only_the_repeated_turn_is_refused(world, gateway):
     gateway("loop: {sources: gw, repeats: 3, within: 10m}")
     assert [loop(world, turn="a"), loop(world, 2, turn="b")] == [3, 2]
+
+
+def test_a_call_that_comes_before_the_first_pass_after_a_sleep_is_judged_by_the_present_window(world, gateway):
+    gateway("slow: {sources: gw, spend: $5, within: 5h, stop: workers}")
+    assert loop(world, most=5) == 5
+    world.restart(down_for=2 * HOUR)
+    world.runtime.step_clock(4 * HOUR)
+    answers = []
+    world.engine.inbox.send(Ticket(Call("gw", "gpt-4-turbo", 80_000, 1_500), answers.append))
+    world.engine.admit()
+    world.run(0)
+    assert (answers, world.incidents()) == ([None], [])

@@ -104,6 +104,7 @@ class Engine:
         """
         if self._counting:
             return False
+        self._housekeeping.follow_clock()  # The host may have slept since the last pass.
         self._receive()
         self.admission.decide()
         if self.context.store.is_touched or self._unconfirmed:
