@@ -1,5 +1,6 @@
 """The `spend-watchdog` command. Each subcommand is imported only when it is used."""
 
+import atexit
 import gc
 import logging
 import sys
@@ -8,7 +9,6 @@ from typing import Any
 
 import click
 
-from spend_watchdog.config.document import ConfigError
 from spend_watchdog.core.errors import Failure, Refusal
 
 # Each is a module in this folder with a click command named `command`.
@@ -43,6 +43,9 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         # Collect less often: a start makes many lasting objects, which the default of 700 would scan over and over.
         gc.set_threshold(20_000)
+        atexit.register(gc.freeze)  # Or Python would take a tenth of a second to free them, just before it exits.
+        from spend_watchdog.config.document import ConfigError  # Only now, since it brings in pydantic.
+
         try:
             return super().invoke(ctx)
         except ConfigError as error:
