@@ -136,3 +136,25 @@ def test_thousands_of_keys_trip_in_one_alert_and_status_describes_only_a_few(wor
     assert (len(alert.incidents), alert.headlines[-1], len(world.incidents())) == (2500, "And 2,490 more.", 2500)
     assert len(world.resume(allow="5").splitlines()) < 20
     assert (world.incidents(), world.workers.up) == ([], {"w1": True})
+
+
+def test_looking_for_estimates_does_not_scan_the_other_charges(world):
+    world.configure(RULES, SLOW)
+    file(world, (Charge(str(n), world.now, world.now, 1, 0, 1, estimated=n == 999) for n in range(1000)))
+    world.run(0)
+    steps = []
+    world.store.db.set_progress_handler(lambda: steps.append(1), 1)
+    found, _ = world.store.ledger.estimates("api", "", 10)
+    assert ([entry.charge.id for entry in found], len(steps) < 200) == (["999"], True)
+
+
+def test_what_may_change_the_ledger_starts_only_once_that_is_counted(world, monkeypatch):
+    world.configure(RULES, SLOW)
+    file(world, [Charge("a", world.now, world.now, 10**6, 0, 1)])
+    world.run(0)
+    monkeypatch.setattr(rule_totals, "_BATCH", 1)
+    seen = []
+    world.engine.start(then=lambda: seen.append(world.rule("days")[1]))
+    assert seen == []
+    world.run(60)
+    assert seen == [1]

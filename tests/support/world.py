@@ -54,7 +54,7 @@ def as_format_one(state_dir):
     with closing(sqlite3.connect(state_dir / database.FILE)) as db:
         triggers = db.execute("SELECT name FROM sqlite_master WHERE type = 'trigger'").fetchall()
         db.executescript("".join(f"DROP TRIGGER {name};" for (name,) in triggers))
-        db.executescript("""DROP TABLE sums; DROP TABLE unsummed; DROP INDEX long_charges;
+        db.executescript("""DROP TABLE sums; DROP TABLE unsummed; DROP INDEX long_charges; DROP INDEX estimates;
                             ALTER TABLE charges DROP COLUMN usage; PRAGMA user_version = 1""")
 
 

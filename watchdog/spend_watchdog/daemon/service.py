@@ -102,9 +102,8 @@ class Service:
         config, self._lease = self._config, Lease(self._runtime)
         self._engine = Engine(config, self._store, self._lease, self._listeners)
         self._heartbeat = Heartbeat(self._engine.context)
-        self._engine.start(previous)
         self._prices = PriceUpdater(self._engine.context)
-        self._prices.start()
+        self._engine.start(previous, then=self._prices.start)
         if self._metrics and self._metrics.address != config.metrics:
             self._metrics.close()
             self._metrics = None

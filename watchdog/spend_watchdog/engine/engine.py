@@ -58,12 +58,15 @@ class Engine:
         while self._counting:
             self._count_batch()
 
-    def start(self, previous: "Engine | None" = None) -> None:
-        """Load, poll and listen. At a reload, it takes over the calls and commands that `previous` has open."""
+    def start(self, previous: "Engine | None" = None, then: Callable[[], None] = lambda: None) -> None:
+        """Load, poll and listen. At a reload, it takes over the calls and commands that `previous` has open.
+
+        Nothing may change the ledger while it is counted. `then` is called once that is over.
+        """
         self._fit_state()
         self.fit_incidents()
         self.inbox.dry_run = self.context.config.dry_run
-        self._counting, self._once_counted = self._count_stored(), partial(self._begin, previous)
+        self._counting, self._once_counted = self._count_stored(), partial(self._begin, previous, then)
         self._count_batch()
 
     def fit_incidents(self) -> None:
@@ -175,7 +178,7 @@ class Engine:
             self._counting = None
             self._once_counted()
 
-    def _begin(self, previous: "Engine | None") -> None:
+    def _begin(self, previous: "Engine | None", then: Callable[[], None]) -> None:
         self._once_counted = lambda: None  # Lets go of `previous`.
         if previous:
             self.admission.take_over(previous.admission)
@@ -185,6 +188,7 @@ class Engine:
         self.context.listeners.open(channels=self.context.store.dir is not None)
         for poller in self.pollers.values():
             poller.start()
+        then()
 
     def _receive(self) -> None:
         for message in self.inbox.take():

@@ -32,6 +32,7 @@ MIGRATIONS = [
     """,
     "ALTER TABLE charges ADD COLUMN usage TEXT",  # What an estimate was worked out from, as JSON.
     sums.MIGRATION,
+    "CREATE INDEX estimates ON charges (source, id) WHERE estimated",  # So that a new price finds them without a scan.
 ]
 
 

@@ -91,7 +91,8 @@ class Ledger:
     def estimates(self, source: str, after: str, most: int) -> tuple[list[Entry], str | None]:
         """A batch of the stored estimates, in the order of their ids, and the `after` for the next batch."""
         source = self.key_of(source)
-        query = f"SELECT {COLUMNS} FROM charges WHERE source = ? AND id > ? AND estimated ORDER BY id LIMIT ?"
+        query = f"""SELECT {COLUMNS} FROM charges INDEXED BY estimates
+                    WHERE source = ? AND id > ? AND estimated ORDER BY id LIMIT ?"""
         rows, unsaved = self.db.execute(query, (source, after, most)).fetchall(), self._unsaved[source]
         latest = (unsaved[row[0]][1] if row[0] in unsaved else from_row(row) for row in rows)
         return [entry for entry in latest if entry], rows[-1][0] if len(rows) == most else None
