@@ -8,7 +8,7 @@ import pytest
 from spend_watchdog.core.charges import Charge, labels
 from spend_watchdog.core.ports import Reading
 from spend_watchdog.core.units import DAY, HOUR, MINUTE
-from spend_watchdog.engine import label_values, rule_totals
+from spend_watchdog.engine import judge, label_values, rule_totals
 from spend_watchdog.store import ledger, rollup, rows, sums
 from tests.support.world import PARTS, World, as_format_one
 
@@ -128,12 +128,13 @@ def test_label_values_past_the_limit_are_pooled_announced_and_still_counted(worl
     assert world.store.db.execute("SELECT count(*) FROM charges").fetchone() == (12,)
 
 
-def test_thousands_of_keys_trip_in_one_alert_and_status_describes_only_a_few(world):
+def test_more_keys_than_a_pass_judges_trip_in_one_alert_and_resume_lists_only_a_few(world, monkeypatch):
+    monkeypatch.setattr(judge, "_MOST_CHANGED", 50)
     world.configure("day: {sources: api, spend: 1, per: day, each: project, stop: workers}", SLOW)
-    file(world, (Charge(str(n), world.now, world.now, 10**6, 0, 1, labels(project=f"p{n}")) for n in range(2500)))
+    file(world, (Charge(str(n), world.now, world.now, 10**6, 0, 1, labels(project=f"p{n}")) for n in range(250)))
     world.run(5, tick=0.25)
     (alert,) = world.team.alerts
-    assert (len(alert.incidents), alert.headlines[-1], len(world.incidents())) == (2500, "And 2,490 more.", 2500)
+    assert (len(alert.incidents), alert.headlines[-1], len(world.incidents())) == (250, "And 240 more.", 250)
     assert len(world.resume(allow="5").splitlines()) < 20
     assert (world.incidents(), world.workers.up) == ([], {"w1": True})
 
