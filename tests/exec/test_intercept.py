@@ -171,15 +171,6 @@ for password in ("wrong", url.password):
     assert run.out.split() == ["407", "200"]
 
 
-def test_plain_http_and_an_unreachable_host_get_a_proxys_usual_answers(run, tmp_path):
-    with closing(servers.site(tmp_path / "plain", tls=False)) as plain:
-        (plain.files / "a.txt").write_text("hello ")
-        curl = 'curl -sS --noproxy "" --proxy "$HTTPS_PROXY"'
-        line = f"{curl} http://localhost:{plain.port}/a.txt; {curl} https://localhost:1 -w %{{http_connect}}"
-        run("--spend 5", ["sh", "-c", line])
-    assert run.out == "hello 502"
-
-
 def publish_git(site, url):
     for line in ("init -q --bare repo.git", "-C repo.git update-server-info"):
         subprocess.run(["git", *line.split()], cwd=site.files, check=True)

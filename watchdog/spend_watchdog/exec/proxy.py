@@ -21,6 +21,7 @@ from spend_watchdog.exec.hosts import Host
 
 _LONGEST_HEAD = 2**16
 _TIME_TO_ASK = 60
+_ACCEPTED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
 
 class _Request(NamedTuple):
@@ -63,17 +64,21 @@ class ConnectProxy:
                     connections.create_task(self._handle(client))
 
     async def _handle(self, client: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        with client, suppress(OSError, EOFError):
+        """Raises nothing, since that would end `serve` and every other connection."""
+        with client:
             try:
                 async with asyncio.timeout(_TIME_TO_ASK):
                     request = _parse(await _read_head(client))
                 await self._check_caller(client, request.credentials)
                 await self._connect(client, request)
             except _Refused as refusal:
-                await loop.sock_sendall(client, refusal.response())
-            except Failure as failure:
-                await loop.sock_sendall(client, _Refused(HTTPStatus.BAD_GATEWAY, str(failure)).response())
+                _answer(client, refusal.response())
+            except (OSError, EOFError):
+                pass  # The client has gone.
+            except Exception as error:
+                # Any other error's text may quote a URL, with its password.
+                reason = str(error) if isinstance(error, Failure) else f"cannot pass this on ({type(error).__name__})"
+                _answer(client, _Refused(HTTPStatus.BAD_GATEWAY, reason).response())
 
     async def _check_caller(self, client: socket.socket, credentials: str) -> None:
         caller = await asyncio.to_thread(caller_of, client)
@@ -93,12 +98,12 @@ class ConnectProxy:
             await self._decrypt(client, host, gateway)
             return
         else:
-            far = await tunnel.open_tunnel(request.url)
-            _accept(client)
+            far = await tunnel.connect(request.url)
+            _answer(client, _ACCEPTED)
         await tunnel.splice(client, far, lambda size: None if gateway else self.sent_unmetered.update({host: size}))
 
     async def _decrypt(self, client: socket.socket, host: Host, gateway: web.Server) -> None:
-        _accept(client)
+        _answer(client, _ACCEPTED)
         try:
             # The gateway keeps the connection after this returns, so it gets a descriptor of its own.
             await asyncio.get_running_loop().connect_accepted_socket(gateway, client.dup(), ssl=self.tls)
@@ -110,9 +115,10 @@ class ConnectProxy:
             self._trusted_for.add(host)
 
 
-def _accept(client: socket.socket) -> None:
+def _answer(client: socket.socket, response: bytes) -> None:
+    """It is the first on its connection, and short, so the socket takes it whole."""
     with suppress(OSError):  # If the client has gone, the next read says so.
-        client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        client.send(response)
 
 
 def _distrust(host: Host, error: OSError) -> str:
@@ -142,7 +148,7 @@ def _parse(head: str) -> _Request:
     with suppress(ValueError):
         method, target, _ = first_line.split(" ")
         url = URL(f"https://{target}" if method == "CONNECT" else target, encoded=True)
-        if url.host and url.port and (method == "CONNECT" or url.scheme == "http"):
+        if url.host and url.port and url.scheme in ("http", "https"):
             sent = (line.partition(":")[2].strip() for line in lines if line.lower().startswith("proxy-authorization:"))
             return _Request(method, url, next(sent, ""), [line for line in lines if line[:6].lower() != "proxy-"])
-    raise _Refused(HTTPStatus.BAD_REQUEST, "this proxy takes CONNECT, and requests for an http:// URL")
+    raise _Refused(HTTPStatus.BAD_REQUEST, "this proxy takes CONNECT, and requests for a whole http:// or https:// URL")
