@@ -256,6 +256,12 @@ def test_mistakes_get_a_message(run, flags, command, status, message):
     assert "Traceback" not in run.err
 
 
+def test_a_proxy_that_is_no_url_is_refused_without_showing_its_password(run):
+    run.env["HTTPS_PROXY"] = "http://ann:sec#ret@127.0.0.1:1"
+    assert run("--spend 1", ["echo", "started"]) == 2
+    assert (run.out, "is not a URL" in run.err, "sec" in run.err) == ("", True, False)
+
+
 def test_a_warning_is_shown_while_the_command_still_runs(run):
     agent = """
         call("brand-new", [{"role": "user", "content": "Hi"}])

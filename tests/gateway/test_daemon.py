@@ -64,6 +64,13 @@ def test_a_crash_forgets_nothing_and_the_limit_stops_the_agent(host, provider):
     assert not any(text.encode() in kept for text in (KEY, PROMPT, "Checked it"))
 
 
+def test_a_proxy_that_is_no_url_is_blindness(start, monkeypatch):
+    monkeypatch.setattr("spend_watchdog.clients.proxies.getproxies", lambda: {"https": "http://a:b#c@127.0.0.1:1"})
+    gateway = start(upstream="https://llm.test/v1")
+    error = eventually(lambda: gateway.status()["sources"]["gw"]["error"])
+    assert error.startswith("the proxy for https is not a URL")
+
+
 def test_a_port_that_is_taken_is_blindness_and_a_reload_or_an_end_frees_its_own(host, provider):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         configure(host, provider, port := taken.getsockname()[1])

@@ -9,9 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from yarl import URL
+
+from spend_watchdog.clients.proxies import proxy_for
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.charges import Charge
-from spend_watchdog.core.errors import Failure
+from spend_watchdog.core.errors import Failure, Refusal
 from spend_watchdog.core.ports import Outcome, Sweep, Target
 from spend_watchdog.core.rules import Rule
 from spend_watchdog.core.state import Incident
@@ -44,6 +47,7 @@ def run(config: Config, flags: Flags, argv: Sequence[str]) -> int:
     """Gives the status to end with: negative for a signal."""
     if flags.strict:
         outside.refuse_handoff(argv)
+    _check_users_proxy(config)
     runtime, store, child, terminal = LiveRuntime(), Store.open(None, writable=True), Child(), Terminal()
     listeners, target = Listeners(runtime), config.targets[TARGET].build(config)
     engine = Engine(config, store, runtime, listeners, leeway=_TIME_TO_FINISH)
@@ -70,6 +74,16 @@ def run(config: Config, flags: Flags, argv: Sequence[str]) -> int:
             terminal.say(f"cannot run {argv[0]}: {error.strerror}")
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
         return session.watch(flags.time)
+
+
+def _check_users_proxy(config: Config) -> None:
+    """A gateway that cannot open would leave the command's calls hanging."""
+    try:
+        for settings in config.sources.values():
+            if isinstance(settings, GatewaySettings):
+                proxy_for(URL(settings.base_url))
+    except Failure as failure:
+        raise Refusal(str(failure)) from None
 
 
 def _pids(target: Target) -> list[int]:

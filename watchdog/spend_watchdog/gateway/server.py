@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
 from threading import Event, Thread
 
 from aiohttp import web
@@ -22,14 +22,19 @@ _TIME_TO_CLOSE = 1
 
 class Server:
     def __init__(self, work: AbstractAsyncContextManager[object]) -> None:
-        """Keeps `work` open on a thread of its own."""
+        """Keeps `work` open on a thread of its own. Raises the Failure of one that does not open."""
         started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
 
         async def serve() -> None:
             loop, ending = asyncio.get_running_loop(), asyncio.Event()
-            async with work:
-                started.set_result((loop, ending))
-                await ending.wait()
+            async with AsyncExitStack() as stack:
+                try:
+                    await stack.enter_async_context(work)
+                except Failure as failure:
+                    started.set_exception(failure)
+                else:
+                    started.set_result((loop, ending))
+                    await ending.wait()
 
         self._thread = Thread(target=http.run, args=[serve()], name="gateway", daemon=True)
         self._thread.start()
