@@ -327,7 +327,7 @@ def test_a_command_that_hands_its_work_to_a_service_is_not_started(run, docker):
 
 
 def test_no_stop_is_reported_for_work_that_a_script_has_handed_to_a_service(run, docker):
-    assert run("--time 2s", ["sh", "-c", f"{docker} run agent; true"]) == 3
+    assert run("--time 1s", ["sh", "-c", f"{docker} run agent; true"]) == 3
     assert "NOT STOPPED: what `docker run` started may still be running" in run.err
     assert "killed" not in run.err
 

@@ -128,6 +128,7 @@ class _Session:
         self.engine.start()
         self._until(lambda: self.child.status is not None or bool(incidents) or self.runtime.monotonic() >= deadline)
         self.engine.refuse_calls("the command has ended")
+        self.note_handoffs(outside.running_handoffs())  # A stop would hide those that began since the last look.
         self.bypass.finish()
         self._heed_bypasses()
         self.engine.step()
