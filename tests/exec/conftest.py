@@ -2,9 +2,11 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import closing
 
 import pytest
 
+from tests.exec import servers
 from tests.gateway.conftest import provider
 from tests.support import fast_loop
 from tests.support.host import PROGRAM
@@ -44,3 +46,20 @@ class Exec:
 @pytest.fixture
 def run(host, provider):
     return Exec(host, provider)
+
+
+@pytest.fixture
+def plain_environment(monkeypatch, tmp_path):
+    """Without this machine's own proxies, certificates and package settings."""
+    for name in list(os.environ):
+        if any(word in name.upper() for word in ("PROXY", "CERT", "_CA", "PIP_", "NPM_", "GIT_", "XDG_")):
+            monkeypatch.delenv(name)
+    (tmp_path / "user").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("NPM_CONFIG_GLOBALCONFIG", os.devnull)
+
+
+@pytest.fixture
+def site(tmp_path):
+    with closing(servers.site(tmp_path / "site")) as made:
+        yield made

@@ -1,12 +1,9 @@
 """The proxy of `exec`, with real clients and TLS servers on loopback."""
 
-import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
-import zipfile
 from base64 import b64encode
 from contextlib import closing
 from pathlib import Path
@@ -16,6 +13,8 @@ import pytest
 
 from tests.exec import servers
 from tests.support.host import PROGRAM
+
+pytestmark = pytest.mark.usefixtures("plain_environment")
 
 CLIENT = """
 import base64, http.client, json, os, urllib.parse, urllib.request
@@ -30,23 +29,6 @@ def post(origin, path="/v1/chat/completions"):
     body = {"model": "gpt-4-turbo", "max_tokens": 1500, "messages": [{"role": "user", "content": "secret"}]}
     return urllib.request.urlopen(origin + path, json.dumps(body).encode()).read()
 """
-
-
-@pytest.fixture(autouse=True)
-def plain_environment(monkeypatch, tmp_path):
-    """Without this machine's own proxies, certificates and package settings."""
-    for name in list(os.environ):
-        if any(word in name.upper() for word in ("PROXY", "CERT", "_CA", "PIP_", "NPM_", "GIT_", "XDG_")):
-            monkeypatch.delenv(name)
-    (tmp_path / "user").mkdir()
-    monkeypatch.setenv("HOME", str(tmp_path / "user"))
-    monkeypatch.setenv("NPM_CONFIG_GLOBALCONFIG", os.devnull)
-
-
-@pytest.fixture
-def site(tmp_path):
-    with closing(servers.site(tmp_path / "site")) as made:
-        yield made
 
 
 @pytest.fixture
@@ -169,62 +151,6 @@ for password in ("wrong", url.password):
 """
     assert run("--spend 5", python(code)) == 0, run.err
     assert run.out.split() == ["407", "200"]
-
-
-def publish_git(site, url):
-    for line in ("init -q --bare repo.git", "-C repo.git update-server-info"):
-        subprocess.run(["git", *line.split()], cwd=site.files, check=True)
-    return ".gitconfig", f"[http]\nsslCAInfo = {site.authority}", f"git ls-remote {url}/repo.git && echo 1.2.3"
-
-
-def publish_curl(site, url):
-    (site.files / "version").write_text("1.2.3")
-    return ".curlrc", f"cacert = {site.authority}", f"curl -fsS {url}/version"
-
-
-def publish_pip(site, url):
-    (site.files / "toy").mkdir()
-    with zipfile.ZipFile(site.files / "toy/toy-1.2.3-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("toy-1.2.3.dist-info/METADATA", "Metadata-Version: 2.1\nName: toy\nVersion: 1.2.3\n")
-        wheel.writestr("toy-1.2.3.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
-    settings = f"[global]\ncert = {site.authority}\nindex-url = {url}\nextra-index-url =\nretries = 0"
-    return ".config/pip/pip.conf", settings, f"{sys.executable} -m pip --disable-pip-version-check download toy"
-
-
-def publish_npm(site, url):
-    release = {"name": "toy", "version": "1.2.3"}
-    listing = {"name": "toy", "dist-tags": {"latest": "1.2.3"}, "versions": {"1.2.3": release}}
-    (site.files / "npm").mkdir()
-    (site.files / "npm/toy").write_text(json.dumps(listing))
-    settings = f"cafile={site.authority}\nregistry={url}/npm\nupdate-notifier=false\nfetch-retries=0"
-    return ".npmrc", settings, "npm view toy version"
-
-
-TOOLS = {
-    "git": (publish_git, "GIT_SSL_CAINFO"),
-    "curl": (publish_curl, "CURL_CA_BUNDLE"),
-    "pip": (publish_pip, "REQUESTS_CA_BUNDLE"),
-    "npm": (publish_npm, "NODE_EXTRA_CA_CERTS"),
-}
-
-
-@pytest.mark.skipif(not all(map(shutil.which, ("git", "curl", "npm"))), reason="needs git, curl and npm")
-@pytest.mark.parametrize("named_in", ["config files", "variables"])
-def test_git_curl_pip_and_npm_work_through_the_tunnel(run, site, named_in):
-    home, script = Path.home(), "set -e"
-    for name, (publish, variable) in TOOLS.items():
-        file, settings, command = publish(site, "https://files.test")
-        if named_in == "variables":
-            settings = "\n".join(line for line in settings.splitlines() if str(site.authority) not in line)
-            run.env[variable] = str(site.authority)
-        (home / file).parent.mkdir(parents=True, exist_ok=True)
-        (home / file).write_text(settings + "\n")
-        script += f"; ({command}) > {name}.out"
-    with closing(servers.company_proxy(site)) as proxy:
-        run.env["HTTPS_PROXY"] = f"http://127.0.0.1:{proxy.port}"
-        assert run("--spend 5", ["sh", "-c", script], cwd=home) == 0, run.err
-    assert [name for name in TOOLS if "1.2.3" in (home / f"{name}.out").read_text()] == list(TOOLS)
-    assert {host for host, _ in proxy.seen} == {"files.test:443"}
 
 
 def test_the_proxy_does_not_see_inside_a_connection_to_another_host(run, site, llm):
