@@ -19,13 +19,13 @@ class CallSettings(TwilioSettings):
     repeat: Interval = 5 * MINUTE
 
     def build(self, config: Config) -> Channel:
-        return Call(self)
+        return PhoneCall(self)
 
     def repeat_after(self) -> float:
         return self.repeat
 
 
-class Call(Channel):
+class PhoneCall(Channel):
     def __init__(self, settings: CallSettings) -> None:
         self._settings = settings
 

@@ -125,7 +125,7 @@ class Origin(NamedTuple):
     variant: Variant
 
 
-class Call(NamedTuple):
+class CallReport(NamedTuple):
     origin: Origin
     id: str
     time: float
@@ -146,7 +146,7 @@ class Sample(NamedTuple):
     cumulative: bool
 
 
-def read(item: Record | Point) -> Call | Sample | None:
+def read(item: Record | Point) -> CallReport | Sample | None:
     """None for all that is not about model calls. Raises ValueError for a garbage count."""
     return _sample(item) if isinstance(item, Point) else _call(item)
 
@@ -166,7 +166,7 @@ def digest(*parts: object) -> str:
     return blake2b(repr(parts).encode(), digest_size=10).hexdigest()
 
 
-def _call(record: Record) -> Call | None:
+def _call(record: Record) -> CallReport | None:
     attributes = record.attributes
     if not record.is_span and (fields := _AGENT_EVENTS.get(record.name.removeprefix("claude_code."))):
         if not (counts := _counts(attributes, fields)):
@@ -175,7 +175,7 @@ def _call(record: Record) -> Call | None:
         # A relay may give every reply one request id, so all that the event says goes into its own.
         known_by = map(attributes.get, ("request_id", "event.timestamp", "event.sequence"))
         time = None if "event.timestamp" in attributes else record.time
-        return Call(origin, digest(origin.senders, *known_by, time, counts), record.time, counts)
+        return CallReport(origin, digest(origin.senders, *known_by, time, counts), record.time, counts)
     kind = _first(_KIND, attributes).lower()
     if record.name == _REPEATING_SPAN or kind == _REPEATING_KIND or not (record.is_span or record.name == _GENAI_EVENT):
         return None
@@ -183,7 +183,7 @@ def _call(record: Record) -> Call | None:
         return None
     if kind and kind not in _MODEL_CALLS:
         has_usage = any(map(attributes.get, _GENAI))
-        return Call(_origin(Rank.UNKNOWN, record), "", record.time, {}) if has_usage else None
+        return CallReport(_origin(Rank.UNKNOWN, record), "", record.time, {}) if has_usage else None
     counts = _counts(attributes, _GENAI)
     # A call that failed has no usage, and nor has the event that some senders write as a call starts.
     if not counts and (not kind or not record.is_span or "error.type" in attributes):
@@ -191,14 +191,14 @@ def _call(record: Record) -> Call | None:
     origin = _origin(Rank.GENAI_CALL, record)
     by_span = digest(record.span or (origin.senders, record.time), counts.get("input"), counts.get("output"))
     if response := text(attributes.get("gen_ai.response.id")):
-        return Call(origin, digest(response), record.time, counts, record.span, record.parent, by_span)
-    return Call(origin, by_span, record.time, counts, record.span, record.parent)
+        return CallReport(origin, digest(response), record.time, counts, record.span, record.parent, by_span)
+    return CallReport(origin, by_span, record.time, counts, record.span, record.parent)
 
 
-def _sample(point: Point) -> Call | Sample | None:
+def _sample(point: Point) -> CallReport | Sample | None:
     if point.name not in _METRICS:
         unread = point.value and _ABOUT_TOKENS.search(point.name)
-        return Call(_origin(Rank.UNKNOWN, point), "", point.time, {}) if unread else None
+        return CallReport(_origin(Rank.UNKNOWN, point), "", point.time, {}) if unread else None
     rank, split, meanings = _METRICS[point.name]
     if not (meaning := meanings.get(point.attributes.get(split))):
         return None

@@ -14,7 +14,7 @@ from spend_watchdog.core.charges import Charge
 from spend_watchdog.core.ports import Notice, Poll, Reading
 from spend_watchdog.core.units import DOLLAR, HOUR, MINUTE, duration
 from spend_watchdog.core.usage import Usage
-from spend_watchdog.otlp.conventions import Call, Origin, Rank, Sample, digest, usage
+from spend_watchdog.otlp.conventions import CallReport, Origin, Rank, Sample, digest, usage
 
 _SKEW = 3 * MINUTE  # The most by which one of a sender's signals trails another. Metrics come each minute.
 _MOST_PROVISIONAL = 200  # Charges of one sender that may yet be taken back.
@@ -35,11 +35,11 @@ class Counting:
     def start(self, poll: Poll) -> Reading:
         return Reading(memo={_SINCE: poll.memo.get(_SINCE, poll.now)})
 
-    def count(self, items: Sequence[Call | Sample], poll: Poll) -> Reading:
+    def count(self, items: Sequence[CallReport | Sample], poll: Poll) -> Reading:
         reading = self.start(poll)
         reading.keep_largest = True
         batch = _Batch(reading, poll, self.pricer)
-        for call in sorted(self._distinct([item for item in items if isinstance(item, Call)]), key=_rank):
+        for call in sorted(self._distinct([item for item in items if isinstance(item, CallReport)]), key=_rank):
             batch.add_call(call)
         batch.add_metrics(sorted((item for item in items if isinstance(item, Sample)), key=_rank))
         if abs(poll.now - self._tidied) > MINUTE:
@@ -48,7 +48,7 @@ class Counting:
             reading.memo = dict.fromkeys(old) | reading.memo
         return reading
 
-    def _distinct(self, calls: list[Call]) -> Iterator[Call]:
+    def _distinct(self, calls: list[CallReport]) -> Iterator[CallReport]:
         """A framework and a client library may each make a span for one call, the one inside the other."""
         covered = self._covered
         for call in calls:
@@ -70,7 +70,7 @@ class _Batch:
         self._reading, self._now, self._pricer = reading, poll.now, pricer
         self._memo: Mapping[str, Any] = ChainMap(reading.memo, poll.memo)  # type: ignore[arg-type]
 
-    def add_call(self, call: Call) -> None:
+    def add_call(self, call: CallReport) -> None:
         if call.counts:
             self._reading.withdrawn += [call.id_by_span] if call.id_by_span else []
             self._add(call.origin, call.id, call.time, call.time, {"calls": 1, **call.counts})
@@ -150,5 +150,5 @@ class _Batch:
         self._reading.notices.append(Notice(f"{kind} {service}", f"service {service} {what}"))
 
 
-def _rank(item: Call | Sample) -> Rank:
+def _rank(item: CallReport | Sample) -> Rank:
     return item.origin.rank

@@ -16,7 +16,7 @@ from spend_watchdog.core.units import MINUTE
 from spend_watchdog.gateway.bodies import Body, Room
 from spend_watchdog.gateway.errors import Rejection
 from spend_watchdog.otlp import conventions, wire
-from spend_watchdog.otlp.conventions import Call, Sample
+from spend_watchdog.otlp.conventions import CallReport, Sample
 from spend_watchdog.otlp.counting import Counting
 
 LARGEST_REQUEST = 16_000_000  # Unpacked.
@@ -70,7 +70,7 @@ class Receiver:
             raise _Refused(415, f"the Content-Type is neither {wire.JSON} nor {wire.PROTOBUF}")
         return wire.SIGNALS[request.path]
 
-    async def _read(self, request: web.BaseRequest, signal: wire.Signal) -> tuple[list[Call | Sample], int, str]:
+    async def _read(self, request: web.BaseRequest, signal: wire.Signal) -> tuple[list[CallReport | Sample], int, str]:
         """What it says about model calls, how many records are garbage, and why. All else in it is let go of here."""
         body, items, rejected, why = Body(self._room), [], 0, ""
         try:
