@@ -53,7 +53,9 @@ def test_a_provider_that_is_not_metered_is_named_while_the_command_still_runs(ru
     code = f"(provider := connect({site.port})).request('POST', '/v1/messages', bytes(60_000)); input()"
     process = run.start("--spend 5", python(code), stdin=subprocess.PIPE)
     assert f"sending data to {llm}. If that is its provider, it is not held" in process.stderr.readline()
-    assert "no call came through" in process.communicate("\n", timeout=60)[1]
+    summary = process.communicate("\n", timeout=60)[1]
+    assert "no call came through" in summary
+    assert "name it with --host" in summary
 
 
 def test_bad_requests_are_refused_and_nothing_that_was_decrypted_is_written_or_shown(run, site, llm, tmp_path):
@@ -109,6 +111,7 @@ def test_the_users_own_proxy_and_certificates_serve_metered_and_tunnelled_hosts(
 def test_an_upstream_that_the_user_does_not_trust_is_sent_nothing(run, site):
     assert run(f"--spend 5 --host localhost:{site.port}", python(f"post('https://localhost:{site.port}')")) == 1
     assert "502" in run.err
+    assert run.err.endswith("Calls that fail are not counted\n")
     assert site.seen == []
 
 

@@ -230,11 +230,7 @@ class _Session:
     def _sum_up(self, took: float) -> None:
         charges = list(self._charges())
         if not charges and not any(incident.rule in self.config.rules for incident in self.store.state.incidents):
-            advice = "If the agent uses a provider that exec does not know, name it with --host"
-            if PROXY not in self.config.sources:
-                advice = "An agent that ignores OPENAI_BASE_URL and ANTHROPIC_BASE_URL is not held to these limits"
-            advice = "" if self.bypass.bypasses else f". {advice}"
-            self.terminal.say(f"no call came through, so nothing was metered{advice}")
+            self.terminal.say(f"no call came through, so nothing was metered{self._likely_cause()}")
             return
         spent = dollars(sum(charge.usd for charge in charges))
         if any(gateway.bridge and gateway.bridge.subscription for gateway in self.gateways):
@@ -245,6 +241,16 @@ class _Session:
         self.terminal.say(
             f"spent {spent} on {counted(calls, 'call')} and {counted(tokens, 'token')} in {duration(took)}"
         )
+
+    def _likely_cause(self) -> str:
+        """Of a run with no call, as a sentence to append."""
+        if self.bypass.bypasses:
+            return ""
+        if PROXY not in self.config.sources:
+            return ". An agent that ignores OPENAI_BASE_URL and ANTHROPIC_BASE_URL is not held to these limits"
+        if any(gateway.sent_unmetered for gateway in self.gateways if isinstance(gateway, Interceptor)):
+            return ". If the agent uses a provider that exec does not know, name it with --host"
+        return ". Calls that fail are not counted"
 
     def _deliver_alerts(self) -> None:
         give_up = self.runtime.monotonic() + _WAIT_FOR_ALERTS
