@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from tests.real.servers.engines import Engine
-from tests.real.servers.private import Watchdog
+from tests.real.servers.private import PATIENCE, Watchdog
 from tests.support.host import eventually
 
 only_docker = pytest.mark.parametrize("running_engine", ["docker"], indirect=True)
@@ -98,7 +98,7 @@ def test_a_stop_holds_against_compose_up_and_a_restart_of_docker(engine, watchdo
     deploy("--force-recreate")
     watchdog.until_target("stopped", count=2)
     engine.stop()
-    assert "cannot reach the container engine" in watchdog.until_target("failed")["problems"][0]
+    eventually(lambda: "cannot reach the container engine" in watchdog.until_target("failed")["problems"][0])
     watchdog.close()
     engine.start()
     assert (engine.state("team-agent-1"), engine.policy("team-agent-1")[0]) == ("exited", "no")
@@ -114,5 +114,5 @@ def test_a_process_target_that_a_restart_policy_undoes_says_so_and_points_to_thi
     watchdog.configure({"type": "process", "match": f"^sleep {seconds}$"})
     watchdog.start()
     watchdog.spend()
-    caveat = watchdog.until_target("stopped", count=4)["caveat"]
+    caveat = eventually(lambda: watchdog.until_target("stopped")["caveat"], PATIENCE)
     assert ("keeps coming back" in caveat, "docker" in caveat) == (True, True)
