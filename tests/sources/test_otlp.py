@@ -225,6 +225,7 @@ def test_what_must_be_refused_counts_nothing(otlp, world):
         (400, "/v1/logs", good, "application/x-protobuf", right),
         (400, "/v1/logs", good, "application/json", zipped),
         (413, "/v1/logs", gzip.compress(b" " * 17_000_000, 1), "application/json", zipped),
+        (413, "/v1/logs", gzip.compress(b"\x0a\x00" * 2_000_000, 1), "application/x-protobuf", zipped),
         (413, "/v1/logs", json.dumps(logs(*[{}] * 100_001)[1]), "application/json", right),
     ]
     assert [otlp.post(*case, **headers).status_code for _, *case, headers in cases] == [case[0] for case in cases]

@@ -21,6 +21,7 @@ from spend_watchdog.otlp.counting import Counting
 
 LARGEST_REQUEST = 16_000_000  # Unpacked.
 _MOST_RECORDS = 100_000  # Millions of empty ones would fit in that, and keep every other sender waiting.
+_MOST_OBJECTS = 1_500_000  # Each takes some hundred bytes once it is decoded, however few it took in the body.
 _STORED_WITHIN = 8  # Seconds. Senders wait for ten.
 
 
@@ -75,6 +76,8 @@ class Receiver:
         body, items, rejected, why = Body(self._room), [], 0, ""
         try:
             await body.read(request)
+            if sum(map(body.data.count, wire.OPENERS[request.content_type])) > _MOST_OBJECTS:
+                raise _Refused(413, f"the request has over {_MOST_OBJECTS:,} parts")
             for number, record in enumerate(signal.decode(bytes(body.data), request.content_type)):
                 if number == _MOST_RECORDS:
                     raise _Refused(413, f"the request has over {_MOST_RECORDS:,} records")

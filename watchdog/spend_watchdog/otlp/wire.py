@@ -12,6 +12,8 @@ from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metr
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as traces
 
 JSON, PROTOBUF = "application/json", "application/x-protobuf"
+# Bytes that start an object. In protobuf they are the tags of fields 1, 2, 6 and 9, which hold most of its lists.
+OPENERS = {JSON: b"{", PROTOBUF: b"\x0a\x12\x32\x4a"}
 _NANOSECONDS = 10**9
 _CUMULATIVE = (2, "AGGREGATION_TEMPORALITY_CUMULATIVE")
 _SURROGATES = re.compile(rb"\\ud[89a-f]\w\w(\\ud[c-f]\w\w)?", re.IGNORECASE)  # A pair of them, or one alone.
