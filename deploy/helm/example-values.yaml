@@ -1,5 +1,5 @@
 # Guards the namespace "agents". docs/guides/containers.md takes you through it.
-image: registry.example.com/spend-watchdog:0.1.0
+image: registry.example.com/spend-watchdog:0.2.0
 secret: spend-watchdog
 ports: {otlp: 4318}
 

@@ -1,4 +1,4 @@
-# Required. An image built from the project's Dockerfile, such as registry.example.com/spend-watchdog:0.1.0.
+# Required. An image built from the project's Dockerfile, such as registry.example.com/spend-watchdog:0.2.0.
 image: ""
 imagePullSecrets: []
 
