@@ -12,7 +12,7 @@ demo: .venv/.product
 # The tests start the program hundreds of times, so it is compiled first.
 test: .venv/.tools
 	@$(BIN)/python -m compileall -q watchdog
-	$(BIN)/python -m pytest -n 3 --ignore tests/real --ignore tests/test_uvx.py $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist worksteal --ignore tests/real --ignore tests/test_uvx.py $(ARGS)
 
 # Real agents, in private namespaces: see docs/agents.md. The first run installs them, which has its own time limit.
 test-real: .venv/.tools
