@@ -43,8 +43,8 @@ lock: .venv/pyvenv.cfg
 	$(PIP) install --constraint .venv/constraints.txt --editable .
 	@touch $@
 
-# Everything in the lock, checked against its hashes.
+# Everything in the lock, checked against its hashes. Without --no-deps, an older pip looks past the lock for an extra.
 .venv/.tools: pyproject.toml requirements.lock | .venv/pyvenv.cfg
-	$(PIP) install --requirement requirements.lock
+	$(PIP) install --no-deps --requirement requirements.lock
 	$(PIP) install --no-deps --editable .
 	@touch $@ .venv/.product
