@@ -18,8 +18,13 @@ CONFIG = """
 sources: {{log: {{type: usage-log, path: usage.jsonl}}}}
 targets: {{agent: {{type: process, name: {agent}, action: pause}}}}
 alerts: {{team: {channel}}}
-rules: {{burst: {{sources: log, spend: 50, within: 10m, stop: agent}}}}
+rules:
 """
+# One for each press. Alerts for a rule that trips again and again are spaced out, up to 30 s apart.
+RULES = "".join(
+    f"  r{n}: {{sources: log, spend: 50, within: 10m, where: {{key: k{n}}}, stop: agent}}\n" for n in range(4 * ROUNDS)
+)
+KEYS = (f"k{n}" for n in range(4 * ROUNDS))
 
 
 def seconds_until(check, began):
@@ -33,7 +38,7 @@ def press(host, slack, agent, disturb):
     """Seconds until the acknowledgement, until the paused agent runs again, and until the message is edited."""
     slack.messages.clear()
     slack.updates.clear()
-    host.spend(60)
+    host.spend(60, key=next(KEYS))
     (trip,) = eventually(lambda: [message for message in slack.messages if "Resume" in buttons(message)])
     assert agent.status() == psutil.STATUS_STOPPED
     disturb()
@@ -77,7 +82,7 @@ def main():
         plain = f'{{type: slack, token: xoxb-123456, channel: c, base_url: "{slack.url}/api"}}'
         for name, channel in {"Without": plain, "With": slack.settings()}.items():
             with tempfile.TemporaryDirectory() as path, closing(Host(Path(path))) as host:
-                host.configure(CONFIG.format(agent=host.agent, channel=channel))
+                host.configure(CONFIG.format(agent=host.agent, channel=channel) + RULES)
                 host.start()
                 eventually(lambda: slack.sockets or channel == plain)  # noqa: B023
                 daemon = psutil.Process(host.daemon.pid)
