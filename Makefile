@@ -3,6 +3,9 @@ PYTHON ?= python3
 AGENT_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/spend-watchdog/agents
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+# Where it can, `make test` runs in private PID and network namespaces, and so sees no other process or host.
+# The shell stays as process 1, to reap orphans.
+PRIVATE := unshare --pid --net --fork --mount-proc --kill-child bash -c 'ip link set lo up && "$$@"; exit $$?' -
 
 .PHONY: demo test test-real test-uvx lint lock
 
@@ -12,7 +15,8 @@ demo: .venv/.product
 # The tests start the program hundreds of times, so it is compiled first.
 test: .venv/.tools
 	@$(BIN)/python -m compileall -q watchdog
-	$(BIN)/python -m pytest -n 4 --dist worksteal --ignore tests/real --ignore tests/test_uvx.py $(ARGS)
+	$(if $(shell $(PRIVATE) echo yes 2>/dev/null),$(PRIVATE)) \
+		$(BIN)/python -m pytest -n 4 --dist worksteal --ignore tests/real --ignore tests/test_uvx.py $(ARGS)
 
 # Real agents, in private namespaces: see docs/agents.md. The first run installs them, which has its own time limit.
 test-real: .venv/.tools
