@@ -166,6 +166,24 @@ def test_a_model_span_around_others_adds_nothing_but_a_loop_of_equal_calls_does(
     assert otlp.send(traces(span(8, world.now, genai(2)), span(3, world.now, genai(2), parent=8))) == 6
 
 
+@pytest.mark.parametrize("between", [0, 1, 2])
+def test_nested_spans_with_the_same_usage_are_one_call_in_any_order(otlp, world, between):
+    layers = [genai(2), *[{"code.function": "retry"}] * between, genai(2)]
+    for number, order in enumerate(itertools.permutations(range(len(layers))), 1):
+        spans = [span(number * 10 + n + 1, world.now, layers[n], parent=number * 10 + n) for n in order]
+        assert otlp.send(*map(traces, spans)) == otlp.send(traces(*spans)) == 2 * number, order
+
+
+def test_a_call_that_a_tool_makes_within_another_call_counts_too(otlp, world):
+    tool = span(2, world.now, {"gen_ai.operation.name": "execute_tool"}, parent=1)
+    assert otlp.send(traces(span(3, world.now, genai(3), parent=2), tool, span(1, world.now, genai(2)))) == 5
+
+
+def test_equal_calls_side_by_side_all_count_and_a_circle_of_parents_hangs_nothing(otlp, world):
+    calls = [span(n, world.now, genai(2), parent=8) for n in (1, 2, 3)]
+    assert otlp.send(traces(*calls, span(8, world.now, {}, parent=9), span(9, world.now, {}, parent=8))) == 6
+
+
 def test_cumulative_metrics_count_their_rise_across_restarts_of_either_side(otlp, world):
     def point(start, usd, ago=0):
         return metrics(counter(INPUT, start, world.now - ago, usd * 100_000, {"model": MODEL}, cumulative=True))

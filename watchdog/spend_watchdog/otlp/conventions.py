@@ -15,6 +15,8 @@ _LARGEST_IN_A_CALL = 10**8
 _LARGEST_TOTAL = 10**12
 _MOST_DOLLARS = 10**7
 
+Size = tuple[float | None, float | None]  # A call's input and output tokens.
+
 
 class Rank(IntEnum):
     """One call may be reported in all of these ways. The lower the number, the more the report says about it."""
@@ -134,6 +136,10 @@ class CallReport(NamedTuple):
     parent: str = ""
     id_by_span: str = ""  # What another report of it is known by, if that lacks the provider's id.
 
+    @property
+    def size(self) -> Size:
+        return _size(self.counts)
+
 
 class Sample(NamedTuple):
     """A metric's point."""
@@ -166,6 +172,15 @@ def digest(*parts: object) -> str:
     return blake2b(repr(parts).encode(), digest_size=10).hexdigest()
 
 
+def id_by_span(span: object, size: Size) -> str:
+    """The id of a call that has none from its provider."""
+    return digest(span, *size)
+
+
+def _size(counts: Mapping[str, float]) -> Size:
+    return counts.get("input"), counts.get("output")
+
+
 def _call(record: Record) -> CallReport | None:
     attributes = record.attributes
     if not record.is_span and (fields := _AGENT_EVENTS.get(record.name.removeprefix("claude_code."))):
@@ -189,7 +204,7 @@ def _call(record: Record) -> CallReport | None:
     if not counts and (not kind or not record.is_span or "error.type" in attributes):
         return None
     origin = _origin(Rank.GENAI_CALL, record)
-    by_span = digest(record.span or (origin.senders, record.time), counts.get("input"), counts.get("output"))
+    by_span = id_by_span(record.span or (origin.senders, record.time), _size(counts))
     if response := text(attributes.get("gen_ai.response.id")):
         return CallReport(origin, digest(response), record.time, counts, record.span, record.parent, by_span)
     return CallReport(origin, by_span, record.time, counts, record.span, record.parent)

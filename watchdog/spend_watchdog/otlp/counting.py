@@ -5,8 +5,8 @@ sends metrics, spans and events, and they arrive in that order: the metrics are 
 which are taken back for the events. From then on its metrics and spans are passed over.
 """
 
-from collections import ChainMap, Counter, OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from spend_watchdog.clients.prices import Cost, Pricer
@@ -20,7 +20,6 @@ _SKEW = 3 * MINUTE  # The most by which one of a sender's signals trails another
 _MOST_PROVISIONAL = 200  # Charges of one sender that may yet be taken back.
 _KEPT = HOUR  # How long a silent sender or series is remembered.
 _LATE = 5 * MINUTE  # Calls dated further back than this may never show in a short window.
-_MOST_SPANS = 50_000
 _SINCE = "listening since"
 _SENDER, _SERIES = "sender ", "series "
 
@@ -28,39 +27,23 @@ _SENDER, _SERIES = "sender ", "series "
 class Counting:
     def __init__(self, pricer: Pricer) -> None:
         self.pricer = pricer
-        # Spans that a counted call stands for. True if a child's does, and False if only its own report with an id.
-        self._covered: OrderedDict[str, bool] = OrderedDict()
         self._tidied = 0.0
 
     def start(self, poll: Poll) -> Reading:
         return Reading(memo={_SINCE: poll.memo.get(_SINCE, poll.now)})
 
-    def count(self, items: Sequence[CallReport | Sample], poll: Poll) -> Reading:
+    def count(self, calls: list[CallReport], samples: list[Sample], withdrawn: list[str], poll: Poll) -> Reading:
         reading = self.start(poll)
-        reading.keep_largest = True
+        reading.keep_largest, reading.withdrawn = True, list(withdrawn)
         batch = _Batch(reading, poll, self.pricer)
-        for call in sorted(self._distinct([item for item in items if isinstance(item, CallReport)]), key=_rank):
+        for call in sorted(calls, key=_rank):
             batch.add_call(call)
-        batch.add_metrics(sorted((item for item in items if isinstance(item, Sample)), key=_rank))
+        batch.add_metrics(sorted(samples, key=_rank))
         if abs(poll.now - self._tidied) > MINUTE:
             self._tidied = poll.now
             old = (key for key, known in poll.memo.items() if key != _SINCE and known["heard"] < poll.now - _KEPT)
             reading.memo = dict.fromkeys(old) | reading.memo
         return reading
-
-    def _distinct(self, calls: list[CallReport]) -> Iterator[CallReport]:
-        """A framework and a client library may each make a span for one call, the one inside the other."""
-        covered = self._covered
-        for call in calls:
-            if call.parent and call.counts:
-                covered[call.parent] = True
-            if call.span and call.id_by_span and call.counts:
-                covered.setdefault(call.span, False)
-        for call in calls:
-            if call.span not in covered or (call.id_by_span and not covered[call.span]):
-                yield call
-        while len(covered) > _MOST_SPANS:
-            covered.popitem(last=False)
 
 
 class _Batch:

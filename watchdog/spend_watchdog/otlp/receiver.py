@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 from aiohttp import web
@@ -18,6 +19,7 @@ from spend_watchdog.gateway.errors import Rejection
 from spend_watchdog.otlp import conventions, wire
 from spend_watchdog.otlp.conventions import CallReport, Sample
 from spend_watchdog.otlp.counting import Counting
+from spend_watchdog.otlp.nesting import Nesting
 
 LARGEST_REQUEST = 16_000_000  # Unpacked.
 _MOST_RECORDS = 100_000  # Millions of empty ones would fit in that, and keep every other sender waiting.
@@ -31,10 +33,35 @@ class _Refused(Exception):
         self.status = status
 
 
+@dataclass
+class _Contents:
+    """What a request says about model calls."""
+
+    calls: list[CallReport] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    parents: dict[str, str] = field(default_factory=dict)  # Of every span: any may lie between two of one call.
+    rejected: int = 0  # Records that are garbage.
+    why: str = ""
+
+    def add(self, record: wire.Record | wire.Point) -> None:
+        try:
+            item = conventions.read(record)
+        except ValueError as error:
+            self.rejected, self.why = self.rejected + 1, str(error)
+            return
+        if isinstance(record, wire.Record) and record.is_span and record.span:
+            self.parents[record.span] = record.parent
+        if isinstance(item, CallReport):
+            self.calls.append(item)
+        elif item:
+            self.samples.append(item)
+
+
 class Receiver:
     def __init__(self, name: str, inbox: Inbox, counting: Counting, token: str | None) -> None:
         self._name, self._inbox, self._counting, self._token = name, inbox, counting, token
         self._room = Room(LARGEST_REQUEST)
+        self._nesting = Nesting()
         self._quiet_until: dict[int, float] = {}  # By status: a flood of refusals must not keep the engine busy.
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
@@ -49,12 +76,14 @@ class Receiver:
 
     async def _take(self, request: web.BaseRequest) -> bytes:
         signal = self._admit(request)
-        items, rejected, why = await self._read(request, signal)
-        if rejected:
-            self._warn_of(_Refused(200, why), request)
-        if items and not await self._store(partial(self._counting.count, items)):
+        contents = await self._read(request, signal)
+        if contents.rejected:
+            self._warn_of(_Refused(200, contents.why), request)
+        calls, repeated = self._nesting.distinct(contents.calls, contents.parents)
+        count = partial(self._counting.count, calls, contents.samples, repeated)
+        if (calls or contents.samples or repeated) and not await self._store(count):
             raise _Refused(503, "the spend could not be stored. Try again")
-        return signal.success(request.content_type, rejected, why)
+        return signal.success(request.content_type, contents.rejected, contents.why)
 
     def _admit(self, request: web.BaseRequest) -> wire.Signal:
         if "Origin" in request.headers:  # Any web page can post to loopback, and could make up spend.
@@ -71,9 +100,9 @@ class Receiver:
             raise _Refused(415, f"the Content-Type is neither {wire.JSON} nor {wire.PROTOBUF}")
         return wire.SIGNALS[request.path]
 
-    async def _read(self, request: web.BaseRequest, signal: wire.Signal) -> tuple[list[CallReport | Sample], int, str]:
-        """What it says about model calls, how many records are garbage, and why. All else in it is let go of here."""
-        body, items, rejected, why = Body(self._room), [], 0, ""
+    async def _read(self, request: web.BaseRequest, signal: wire.Signal) -> _Contents:
+        """All else in the request is let go of here."""
+        body, contents = Body(self._room), _Contents()
         try:
             await body.read(request)
             if sum(map(body.data.count, wire.OPENERS[request.content_type])) > _MOST_OBJECTS:
@@ -81,18 +110,14 @@ class Receiver:
             for number, record in enumerate(signal.decode(bytes(body.data), request.content_type)):
                 if number == _MOST_RECORDS:
                     raise _Refused(413, f"the request has over {_MOST_RECORDS:,} records")
-                try:
-                    if item := conventions.read(record):
-                        items.append(item)
-                except ValueError as error:
-                    rejected, why = rejected + 1, str(error)
+                contents.add(record)
         except Rejection as rejection:
             raise _Refused(rejection.kind.status, str(rejection).removeprefix("spend-watchdog: ")) from None
         except ValueError as error:
             raise _Refused(400, str(error)) from None
         finally:
             body.discard()
-        return items, rejected, why
+        return contents
 
     async def _store(self, read: Callable[[Poll], Reading]) -> bool:
         stored: Future[bool] = Future()
