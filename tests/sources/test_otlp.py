@@ -288,6 +288,25 @@ def test_usage_on_a_span_of_another_kind_is_announced_unless_its_calls_were_coun
     assert ("service runs" in otlp.warnings(), "service whole" in otlp.warnings()) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("handle_responses", {"gen_ai.usage.input_tokens": 200_000}),  # Codex's.
+        ("llm_call", genai(2) | {"gen_ai.operation.name": "llm_call"}),  # Gemini CLI's.
+        ("openclaw.model.usage", genai(2)),
+    ],
+)
+def test_a_copy_of_usage_is_announced_only_if_what_it_copies_never_comes(otlp, world, name, values):
+    copy = span(1, world.now, values, name=name)
+    assert otlp.send(traces(copy, service="both"), traces(copy, service="traces-only")) == 0
+    world.run(10)
+    assert otlp.send(logs(claude(world.now, 2), service="both")) == 2
+    otlp.restart()
+    world.run(45)
+    assert "service traces-only reports usage only in a form that is not counted" in otlp.warnings()
+    assert "service both" not in otlp.warnings()
+
+
 def test_a_request_that_cannot_be_stored_is_to_be_sent_again(otlp, world, monkeypatch):
     def full():
         raise sqlite3.OperationalError("database or disk is full")

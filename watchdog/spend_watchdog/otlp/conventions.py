@@ -27,6 +27,7 @@ class Rank(IntEnum):
     GENAI_COUNTER = 3
     GENAI_HISTOGRAM = 4
     UNKNOWN = 5  # A span or a metric that has usage, but is of no kind that counts.
+    COPY = 6  # Usage that its sender normally reports in a better way too.
 
 
 # By the name of an agent's own event: its attributes, and what each counts.
@@ -193,12 +194,11 @@ def _call(record: Record) -> CallReport | None:
         return CallReport(origin, digest(origin.senders, *known_by, time, counts), record.time, counts)
     kind = _first(_KIND, attributes).lower()
     if record.name == _REPEATING_SPAN or kind == _REPEATING_KIND or not (record.is_span or record.name == _GENAI_EVENT):
-        return None
-    if not kind and not _first(_GENAI_MODEL, attributes):
-        return None
+        return _uncounted(Rank.COPY, record)
+    if not kind and not _first(_GENAI_MODEL, attributes):  # As on Codex's spans.
+        return _uncounted(Rank.COPY, record)
     if kind and kind not in _MODEL_CALLS:
-        has_usage = any(map(attributes.get, _GENAI))
-        return CallReport(_origin(Rank.UNKNOWN, record), "", record.time, {}) if has_usage else None
+        return _uncounted(Rank.UNKNOWN, record)
     counts = _counts(attributes, _GENAI)
     # A call that failed has no usage, and nor has the event that some senders write as a call starts.
     if not counts and (not kind or not record.is_span or "error.type" in attributes):
@@ -208,6 +208,11 @@ def _call(record: Record) -> CallReport | None:
     if response := text(attributes.get("gen_ai.response.id")):
         return CallReport(origin, digest(response), record.time, counts, record.span, record.parent, by_span)
     return CallReport(origin, by_span, record.time, counts, record.span, record.parent)
+
+
+def _uncounted(rank: Rank, record: Record) -> CallReport | None:
+    has_usage = any(map(record.attributes.get, _GENAI))
+    return CallReport(_origin(rank, record), "", record.time, {}) if has_usage else None
 
 
 def _sample(point: Point) -> CallReport | Sample | None:

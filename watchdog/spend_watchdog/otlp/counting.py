@@ -20,8 +20,9 @@ _SKEW = 3 * MINUTE  # The most by which one of a sender's signals trails another
 _MOST_PROVISIONAL = 200  # Charges of one sender that may yet be taken back.
 _KEPT = HOUR  # How long a silent sender or series is remembered.
 _LATE = 5 * MINUTE  # Calls dated further back than this may never show in a short window.
+_COPY_LEADS = 30  # Seconds by which a copy of some usage may come before the report that counts.
 _SINCE = "listening since"
-_SENDER, _SERIES = "sender ", "series "
+_SENDER, _SERIES, _COPY = "sender ", "series ", "copy "
 
 
 class Counting:
@@ -29,11 +30,19 @@ class Counting:
         self.pricer = pricer
         self._tidied = 0.0
 
-    def start(self, poll: Poll) -> Reading:
-        return Reading(memo={_SINCE: poll.memo.get(_SINCE, poll.now)})
+    def poll(self, poll: Poll) -> Reading:
+        """Announces each service that has sent a copy of its usage, and nothing since that counts."""
+        reading = _new_reading(poll)
+        for key, copy in poll.memo.items():
+            if key.startswith(_COPY) and abs(poll.now - copy["heard"]) >= _COPY_LEADS:
+                reading.memo[key] = None
+                if _SENDER + key.removeprefix(_COPY) not in poll.memo:
+                    what = "reports usage only in a form that is not counted. Have it export its logs as well as traces"
+                    reading.notices.append(_notice(copy["service"], "copy", what))
+        return reading
 
     def count(self, calls: list[CallReport], samples: list[Sample], withdrawn: list[str], poll: Poll) -> Reading:
-        reading = self.start(poll)
+        reading = _new_reading(poll)
         reading.keep_largest, reading.withdrawn = True, list(withdrawn)
         batch = _Batch(reading, poll, self.pricer)
         for call in sorted(calls, key=_rank):
@@ -54,10 +63,15 @@ class _Batch:
         self._memo: Mapping[str, Any] = ChainMap(reading.memo, poll.memo)  # type: ignore[arg-type]
 
     def add_call(self, call: CallReport) -> None:
+        service = call.origin.senders[0]
+        known = self._memo.get(_SENDER + service)
         if call.counts:
             self._reading.withdrawn += [call.id_by_span] if call.id_by_span else []
             self._add(call.origin, call.id, call.time, call.time, {"calls": 1, **call.counts})
-        elif not (service := self._memo.get(_SENDER + call.origin.senders[0])) or service["rank"] >= call.origin.rank:
+        elif call.origin.rank == Rank.COPY:
+            if not known and _COPY + service not in self._memo:
+                self._reading.memo[_COPY + service] = {"service": _service(call.origin), "heard": self._now}
+        elif not known or known["rank"] >= call.origin.rank:
             self._warn(call.origin, "unread", "reports model calls with no usage that we know, so they go uncounted")
 
     def _add(self, origin: Origin, id: str, start: float, end: float, counts: Mapping[str, float]) -> None:
@@ -129,8 +143,19 @@ class _Batch:
         return cost
 
     def _warn(self, origin: Origin, kind: str, what: str) -> None:
-        service = dict(origin.labels).get("service", "(unnamed)")
-        self._reading.notices.append(Notice(f"{kind} {service}", f"service {service} {what}"))
+        self._reading.notices.append(_notice(_service(origin), kind, what))
+
+
+def _new_reading(poll: Poll) -> Reading:
+    return Reading(memo={_SINCE: poll.memo.get(_SINCE, poll.now)})
+
+
+def _service(origin: Origin) -> str:
+    return dict(origin.labels).get("service", "(unnamed)")
+
+
+def _notice(service: str, kind: str, what: str) -> Notice:
+    return Notice(f"{kind} {service}", f"service {service} {what}")
 
 
 def _rank(item: CallReport | Sample) -> Rank:

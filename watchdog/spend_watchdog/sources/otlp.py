@@ -62,4 +62,4 @@ class Otlp(PortSource):
 
     def read(self, poll: Poll) -> Reading:
         super().read(poll)
-        return self.counting.start(poll)
+        return self.counting.poll(poll)
