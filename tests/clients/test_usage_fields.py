@@ -8,10 +8,10 @@ from pydantic import BaseModel
 
 from spend_watchdog.clients.usage import anthropic, openai
 from spend_watchdog.clients.usage.fields import ELSEWHERE, UNPRICED, Skip
-from spend_watchdog.sources import openai as openai_source
+from spend_watchdog.sources.openai import usage as openai_usage
 
 RESPONSES = "openai.types.responses"
-ROW = {**openai_source.OTHER_FIELDS, **dict.fromkeys(openai_source.Row.model_fields, ELSEWHERE)}
+ROW = {**openai_usage.OTHER_FIELDS, **dict.fromkeys(openai_usage.Row.model_fields, ELSEWHERE)}
 TABLES = {
     "anthropic.types:Usage": anthropic.USAGE,
     "anthropic.types:MessageDeltaUsage": anthropic.USAGE,

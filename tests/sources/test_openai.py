@@ -7,7 +7,7 @@ import pytest
 
 from spend_watchdog.demo.loopback import Response
 from spend_watchdog.demo.standins import OpenAIStandIn, fast_loop_row
-from spend_watchdog.sources.openai import KINDS
+from spend_watchdog.sources.openai.usage import KINDS
 from tests.support import faults
 from tests.support.world import PARTS, moment
 

@@ -6,7 +6,7 @@ from spend_watchdog.config.settings import Part
 
 KINDS = {
     "sources": {
-        "openai": "openai:OpenAISettings",
+        "openai": "openai.source:OpenAISettings",
         "anthropic": "anthropic:AnthropicSettings",
         "openrouter": "openrouter:OpenRouterSettings",
         "litellm": "litellm:LiteLLMSettings",

@@ -1,0 +1,1 @@
+"""`type: openai`: the organization's usage, and its keys."""
