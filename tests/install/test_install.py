@@ -1,5 +1,6 @@
 """`install`: the system service on paper, and the user service under a real manager."""
 
+import grp
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ from click.testing import CliRunner
 from spend_watchdog.cli.main import main
 from spend_watchdog.host import cgroups
 from spend_watchdog.install.shipped import shipped
+from spend_watchdog.targets.docker import target as docker
 from tests.support.host import eventually
 from tests.support.manager import STUBBORN, private_manager
 
@@ -223,3 +225,30 @@ def test_a_missing_secret_or_a_unit_of_the_owners_stops_it_before_any_change(man
     assert manager.cli("install", "--user", "--remove").returncode == 2
     assert unit.read_text() == "[Service]\nExecStart=/bin/true\n"
     assert os.listdir(manager.config.parent) == ["config.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("group", "socket", "note"),
+    [
+        ("the socket's", 0o660, None),
+        ("the socket's", None, None),  # The engine is down.
+        (None, None, "there is no group docker"),
+        (None, 0o660, "there is no group docker"),
+        ("another", 0o660, "the group docker does not open"),
+        ("the socket's", 0o600, "the group docker does not open"),
+    ],
+)
+def test_the_service_joins_the_group_docker_only_if_that_opens_the_socket(host, monkeypatch, group, socket, note):
+    path = host.folder / "docker.sock"
+    if socket:
+        path.touch()
+        path.chmod(socket)
+    gid = host.folder.stat().st_gid + (group == "another")
+    groups = {"docker": grp.struct_group(("docker", "x", gid, []))} if group else {}
+    monkeypatch.setattr(grp, "getgrnam", groups.__getitem__)
+    monkeypatch.setattr(docker, "_USUAL_HOST", f"unix://{path}")
+
+    output = printed(host, PLAIN.replace("type: process, name: agent.py", "type: docker, names: agent"))
+    assert ("SupplementaryGroups=docker" in output) == (note is None)
+    notes = re.findall("^note: target workers may be unable to stop anything: (.*)", output, re.M)
+    assert [text.startswith(note) for text in notes] == ([True] if note else [])

@@ -43,6 +43,7 @@ class Needs(NamedTuple):
     aws: bool = False  # It reads AWS profiles and keys.
     paths: Sequence[str] = ()  # Settings that must be absolute paths, since the service has a home of its own.
     commands: Sequence[str] = ()  # Words of the commands that it runs. Only root should be able to change such files.
+    notes: Sequence[str] = ()  # What it lacks on this host that `install` cannot give it.
 
 
 class Machine(NamedTuple):

@@ -46,6 +46,7 @@ def for_system(config: Config, secrets: Mapping[str, str]) -> Plan:
     assert config.path
     manager = Manager(user=False)
     plan = Plan([], [*hazards.of_program(), *hazards.of_paths(config)], list(hazards.of_commands(config)))
+    plan.notes += [note for need in files.needs_of(config) for note in need.notes]
     if not _user_exists():
         home = f"--home-dir={SYSTEM_STATE}"
         plan.steps.append(steps.run("useradd", "--system", "--user-group", home, "--shell=/usr/sbin/nologin", NAME))

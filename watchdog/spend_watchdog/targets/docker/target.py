@@ -1,9 +1,11 @@
 """Kills or pauses containers, and keeps their restart policy from bringing them back."""
 
+import grp
 import os
 import re
 import secrets
 import shlex
+import stat
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,6 +28,7 @@ from spend_watchdog.targets.docker.api import Api, Container, RestartPolicy, con
 from spend_watchdog.targets.workloads import WorkloadSettings
 
 _USUAL_HOST = "unix:///var/run/docker.sock"
+_GROUP = "docker"
 _NOT_STARTED = ("created", "configured", "initialized", "exited", "dead", "removing")
 _DOWN_WITHIN = 10
 _AT_ONCE = 32
@@ -65,9 +68,28 @@ class DockerSettings(WorkloadSettings):
         return DockerTarget(cls(type="docker"))
 
     def needs(self, name: str) -> Needs:
-        # Another socket may have any owner, and a unit that names a group which does not exist cannot start.
-        is_usual = self.host in (None, _USUAL_HOST, "unix:///run/docker.sock")
-        return Needs(groups=["docker"] if is_usual else [])
+        # No other group is joined, even one that owns the socket: it might be root's, and open much else.
+        if self.host not in (None, _USUAL_HOST, "unix:///run/docker.sock"):
+            return Needs()
+        socket = _USUAL_HOST.removeprefix("unix://")
+        if why := _why_group_is_useless(socket):
+            advice = f"Give the service's user access to {socket}, or set host"
+            return Needs(notes=[f"target {name} may be unable to stop anything: {why}. {advice}"])
+        return Needs(groups=[_GROUP])
+
+
+def _why_group_is_useless(socket: str) -> str | None:
+    try:
+        gid = grp.getgrnam(_GROUP).gr_gid
+    except KeyError:
+        return f"there is no group {_GROUP}"  # A unit that named it could not start.
+    try:
+        info = os.stat(socket)
+    except OSError:
+        return None  # The engine is down, and will give its socket to that group.
+    return (
+        None if info.st_gid == gid and info.st_mode & stat.S_IWGRP else f"the group {_GROUP} does not open its socket"
+    )
 
 
 class DockerTarget(Target):
