@@ -7,10 +7,14 @@ import sys
 from base64 import b64encode
 from contextlib import closing
 from pathlib import Path
+from threading import Thread
 from urllib.parse import urlsplit
 
 import pytest
+from websockets.sync.server import serve
 
+from spend_watchdog.exec.authority import make_authority
+from spend_watchdog.exec.hosts import Host
 from tests.exec import servers
 from tests.support.host import PROGRAM
 
@@ -160,3 +164,28 @@ def test_the_proxy_does_not_see_inside_a_connection_to_another_host(run, site, l
     code = f"print(connect({site.port}).sock.getpeercert(binary_form=True).hex())"
     assert run("--spend 5 --host llm.test", python(code)) == 0, run.err
     assert bytes.fromhex(run.out) == site.certificate
+
+
+def test_large_websocket_frames_pass_over_tls(run, tmp_path):
+    def count(connection):
+        for frame in connection:
+            connection.send(str(len(frame)))
+
+    authority = make_authority([Host("localhost")], tmp_path)
+    (tmp_path / "trusted.pem").write_bytes(authority.certificate)
+    run.env["SSL_CERT_FILE"] = str(tmp_path / "trusted.pem")
+    with serve(count, "127.0.0.1", 0, ssl=authority.server, max_size=None) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        llm = f"localhost:{server.socket.getsockname()[1]}"
+        code = f"""
+import asyncio, aiohttp
+async def talk():
+    async with aiohttp.ClientSession(proxy=os.environ["HTTPS_PROXY"]) as session:
+        async with session.ws_connect("wss://{llm}/v1/realtime") as connection:
+            for size in (3_000_000, 1, 3_000_000):
+                await connection.send_bytes(bytes(size))
+            print([await connection.receive_json() for _ in range(3)])
+asyncio.run(talk())
+"""
+        assert run(f"--calls 5 --host {llm}", python(code)) == 0
+    assert run.out == "[3000000, 1, 3000000]\n"

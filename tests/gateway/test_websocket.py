@@ -1,13 +1,18 @@
 """The Responses API over WebSocket."""
 
+import gc
 import json
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
-from aiohttp import web
+from aiohttp import WSMessage, web
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from spend_watchdog.gateway import bodies
 from tests.support.gateway import KEY
 from tests.support.host import eventually
 
@@ -199,3 +204,51 @@ def test_an_oversized_frame_is_refused_by_its_header(start, provider):
         client.sendall(b"\x81\xff" + (65_000_000).to_bytes(8) + b"mask")
         assert client.recv(4096) == b"\x88\x02" + (1009).to_bytes(2)  # Closed: too big.
     assert provider.frames == []
+
+
+def begin_frame(connection, length, sent):
+    connection.socket.sendall(b"\x81\xff" + length.to_bytes(8) + bytes(4) + sent)
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/realtime"])
+def test_large_frames_wait_for_room_but_not_long_for_a_sender_that_stalls(start, provider, monkeypatch, path):
+    monkeypatch.setattr(bodies, "_LONGEST_PAUSE", 1)
+    gateway = start("calls: 10", settings="allow_unmetered: true")
+    with opened(gateway, path) as stalled, opened(gateway) as other:
+        began = time.monotonic()
+        begin_frame(stalled, 60_000_000, bytes(30_000_000))  # More than the kernel's buffers take.
+        assert ask(other, padding="x" * 2_000_000)["type"] == "response.completed"
+        assert time.monotonic() - began >= 1
+        assert receive(stalled)["status"] == 408
+        assert_closed(stalled)
+
+
+def test_frames_sent_back_to_back_all_pass_and_are_not_kept_by_their_idle_sockets(start, provider):
+    async def count(request):
+        connection = web.WebSocketResponse(max_msg_size=0)
+        await connection.prepare(request)
+        async for frame in connection:
+            await connection.send_json(len(frame.data))
+            del frame
+        return connection
+
+    gateway, provider.script = start("calls: 10", settings="allow_unmetered: true"), count
+    sizes = [1, 300_000, 3_000_000, *[50_000] * 30, 600_000, 3_000_000]
+
+    def exchange(connection):
+        for size in sizes:
+            connection.send(bytes(size))
+        return [receive(connection) for _ in sizes]
+
+    with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
+        connections = [stack.enter_context(opened(gateway, "/v1/realtime")) for _ in range(8)]
+        assert list(pool.map(exchange, connections)) == [sizes] * 8
+        eventually(lambda: not any(type(o) is WSMessage and o.data == bytes(sizes[-1]) for o in gc.get_objects()))
+
+
+def test_a_sender_that_hangs_up_in_a_large_frame_gives_up_its_room(start):
+    gateway = start("calls: 10")
+    with opened(gateway) as gone, opened(gateway) as other:
+        begin_frame(gone, 60_000_000, bytes(30_000_000))
+        gone.socket.shutdown(socket.SHUT_RDWR)
+        assert ask(other, padding="x" * 2_000_000)["type"] == "response.completed"

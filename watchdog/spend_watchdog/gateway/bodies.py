@@ -1,11 +1,12 @@
-"""Reads and unpacks the bodies of requests, within a cap on the memory that they take together."""
+"""Reads and unpacks request bodies and WebSocket frames, within a cap on the memory that they take together."""
 
 import asyncio
 import sys
 import zlib
 from collections.abc import AsyncIterator
+from typing import cast
 
-from aiohttp import web
+from aiohttp import WSMessage, WSMsgType, web
 
 from spend_watchdog.core.text import safe
 from spend_watchdog.gateway import errors
@@ -27,7 +28,7 @@ _MOST_FRAMES = 100  # Of a compressed body. Encoders write one.
 
 
 class Room:
-    """The bytes that one server's large bodies take."""
+    """The bytes that one server's large bodies and frames take."""
 
     def __init__(self, largest: int = LARGEST_BODY) -> None:
         self.largest = largest  # Of one body, unpacked.
@@ -101,6 +102,83 @@ class Body:
             await self._hold(largest := self._room.largest)
             _check_length(len(data := _unpacked(packed, encoding, largest)), largest)
         return data
+
+
+class Frames(asyncio.Protocol):
+    """An agent's WebSocket frames. A large one waits for room as a body does, and keeps it until it has been sent on.
+
+    aiohttp shows a frame only when all of it is in memory. So this stands between aiohttp and the connection, counts
+    the bytes as they arrive, and stops reading when they need room.
+    """
+
+    def __init__(self, room: Room, transport: asyncio.Transport) -> None:
+        self._room = room
+        self._held = 0
+        self._transport = transport
+        self._aiohttp = cast(asyncio.Protocol, transport.get_protocol())
+        self._clock = asyncio.get_running_loop().time
+        self._unread = 0  # Bytes that aiohttp holds.
+        self._deadline: asyncio.Timeout | None = None  # Present while a frame is waited for.
+        transport.set_protocol(self)
+
+    async def receive(self, agent: web.WebSocketResponse) -> WSMessage:
+        """The caller must have let go of the frame before."""
+        self.release()
+        if (frame := await self._wait_for(agent, None)) is None:
+            await self._room.take(self._room.largest)  # Its size is not known yet.
+            self._held = self._room.largest
+            if (frame := await self._wait_for(agent, _LONGEST_PAUSE)) is None:
+                raise Rejection(errors.TOO_SLOW, "the frame stopped arriving")
+        size = len(frame.data) if frame.type in (WSMsgType.TEXT, WSMsgType.BINARY) else 0
+        self.release(keep=size)
+        self._read_on(max(0, self._unread - size))
+        return frame
+
+    def release(self, keep: int = 0) -> None:
+        if self._held > keep:
+            self._room.give_back(self._held - keep)
+            self._held = keep
+
+    async def _wait_for(self, agent: web.WebSocketResponse, seconds: float | None) -> WSMessage | None:
+        """None if the time runs out, which it does at once for a frame that needs room."""
+        # This runs only if no whole frame is waiting. Counting afresh then keeps headers and pings from adding up.
+        afresh = asyncio.get_running_loop().call_soon(self._read_on, 0)
+        try:
+            async with asyncio.timeout(seconds) as self._deadline:
+                return await agent.receive()
+        except TimeoutError:
+            return None
+        finally:
+            afresh.cancel()
+            self._deadline = None
+
+    def _read_on(self, unread: int) -> None:
+        self._unread = unread
+        if unread <= _SMALL and not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def data_received(self, data: bytes) -> None:
+        self._aiohttp.data_received(data)
+        self._unread += len(data)
+        deadline = self._deadline if self._deadline and not self._deadline.expired() else None
+        if deadline and self._held and (due := deadline.when()):
+            deadline.reschedule(min(due + len(data) / _SLOWEST, self._clock() + _LONGEST_PAUSE))
+        elif self._unread > _SMALL and not self._transport.is_closing():
+            self._transport.pause_reading()
+            if deadline:
+                deadline.reschedule(self._clock())
+
+    def eof_received(self) -> bool | None:
+        return self._aiohttp.eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._aiohttp.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._aiohttp.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._aiohttp.resume_writing()
 
 
 async def _read_the_rest(request: web.BaseRequest, data: bytearray, largest: int) -> None:

@@ -151,7 +151,7 @@ class Proxy:
             call = await self._metering.let_unmetered(request, f"a WebSocket to {request.path}")
             socket = Socket(request, self._metering, call)
         try:
-            return await socket.run(await self.upstream.connect(request))
+            return await socket.run(await self.upstream.connect(request), self._room)
         except NotUpgraded as answer:
             return await Relay(request, answer.reply).run()
 

@@ -9,7 +9,7 @@ from aiohttp import WSCloseCode, WSMessage, WSMsgType, web
 
 from spend_watchdog.clients.usage.fields import as_object, text
 from spend_watchdog.gateway import errors, requests
-from spend_watchdog.gateway.bodies import LARGEST_BODY
+from spend_watchdog.gateway.bodies import LARGEST_BODY, Frames, Room
 from spend_watchdog.gateway.bridge import on_this_loop
 from spend_watchdog.gateway.calls import Call, Settlement, Ticket, Watch
 from spend_watchdog.gateway.dialects import DIALECTS
@@ -41,7 +41,7 @@ class Socket:
         self._told = False  # The agent has had that as the answer to a frame.
         self._ending = asyncio.Event()
 
-    async def run(self, provider: ProviderSocket) -> web.StreamResponse:
+    async def run(self, provider: ProviderSocket, room: Room) -> web.StreamResponse:
         protocols = [provider.protocol] if provider.protocol else []
         # Without compression a frame's header gives its true size, so one that is too large is refused at once.
         agent = web.WebSocketResponse(protocols=protocols, max_msg_size=LARGEST_BODY, compress=False, decode_text=False)
@@ -49,7 +49,8 @@ class Socket:
         self._agent, self._provider = agent, provider
         try:
             await agent.prepare(self._request)
-            await self._pass_frames()
+            if transport := self._request.transport:
+                await self._pass_frames(Frames(room, transport))
         finally:
             await _close(provider, agent.close_code)
         if self._refusal and not self._told:
@@ -57,34 +58,44 @@ class Socket:
         await _close(agent, WSCloseCode.POLICY_VIOLATION if self._refusal else provider.close_code)
         return agent
 
-    async def _pass_frames(self) -> None:
+    async def _pass_frames(self, frames: Frames) -> None:
         self._bridge.watch(self._watch)
         try:
             async with asyncio.TaskGroup() as group:
-                pumps = [group.create_task(self._pump_up()), group.create_task(self._pump_down())]
+                pumps = [group.create_task(self._pump_up(frames)), group.create_task(self._pump_down())]
                 await self._ending.wait()
                 for pump in pumps:
                     pump.cancel()
         finally:
+            frames.release()
             self._bridge.unwatch(self._watch)
             self._settle_the_rest()
 
-    async def _pump_up(self) -> None:
-        with suppress(ConnectionError):
-            while (frame := await self._agent.receive()).type in _DATA:
-                await self._bridge.give_way()
-                try:
-                    data = await self._admit(frame.data)
-                except Rejection as rejection:
-                    await self._refuse(rejection, frame)
-                else:
-                    await self._provider.send_frame(data, frame.type)
+    async def _pump_up(self, frames: Frames) -> None:
+        try:
+            while (frame := await frames.receive(self._agent)).type in _DATA:
+                await self._send_on(frame)
+                del frame  # Or an idle socket would keep its last one.
+        except Rejection as rejection:
+            self._refusal = self._refusal or rejection
+        except ConnectionError:
+            pass
         self._ending.set()
+
+    async def _send_on(self, frame: WSMessage) -> None:
+        await self._bridge.give_way()
+        try:
+            data = await self._admit(frame.data)
+        except Rejection as rejection:
+            await self._refuse(rejection, frame)
+        else:
+            await self._provider.send_frame(data, frame.type)
 
     async def _pump_down(self) -> None:
         while (frame := await self._provider.receive()).type in _DATA:
             self._observe(frame.data)
             await self._outlet.write(self._agent.send_frame(frame.data, frame.type))
+            del frame
             self._end_if_due()
         self._ending.set()
 
