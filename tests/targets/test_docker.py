@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from spend_watchdog.config.document import ConfigError
+from spend_watchdog.daemon.snapshot import snapshot
 from spend_watchdog.demo.loopback import Response
 from spend_watchdog.targets.docker import target
 from tests.support.containers import DockerStandIn
@@ -67,6 +68,20 @@ def test_all_labels_must_fit_exactly_and_one_value_stops_one_container(world, do
     selector = {"labels": AI | {"tier": ["batch", "cron"]}, "except": "kept"}
     trip(world, rule="each: key", narrow_by="service", **selector)
     assert [c.name for c in docker.containers if c.state != "running"] == ["one"]
+
+
+def test_a_value_that_no_container_bears_does_not_pass_for_a_stop(world, docker):
+    docker.run("other", AI | {"service": "two"})
+    _, alert = trip(world, rule="each: key", labels=AI, narrow_by="service")
+    [shown] = snapshot(world.engine, running=True).incidents
+    for text in (alert, " ".join(shown.details)):
+        assert "workers: found nothing to stop; the spend may be going on." in text
+        assert 'has the label service with the value "one"' in text
+    assert world.incidents()[0]["found_nothing"] == ["workers"]
+
+    docker.run("late", AI | {"service": "one"})
+    world.run(10)
+    assert "found_nothing" not in world.incidents()[0]
 
 
 def test_a_pause_ends_a_crash_loop_and_a_resume_keeps_what_others_have_changed(world, docker):

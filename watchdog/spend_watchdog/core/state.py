@@ -70,6 +70,10 @@ class Incident:
         return (bool(self.stops) or self.cause == "hand") and not self.dry_run
 
     @property
+    def found_nothing(self) -> list[str]:
+        return [name for name, stop in self.stops.items() if stop.news == "idle"]
+
+    @property
     def is_stopping(self) -> bool:
         return any(stop.state == "stopping" for stop in self.stops.values())
 

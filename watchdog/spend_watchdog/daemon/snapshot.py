@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from spend_watchdog.core.meters import Meter
 from spend_watchdog.core.rules import EVERYTHING, Verdict
-from spend_watchdog.core.state import StopState
+from spend_watchdog.core.state import Incident, StopState
 from spend_watchdog.core.units import Measure, as_number, iso
 from spend_watchdog.daemon import coverage
 from spend_watchdog.engine import messages
@@ -46,6 +46,7 @@ class IncidentView:
     commands: list[str]
     acknowledged: bool = False
     words: list[list[str]] = field(default_factory=list)  # Of the commands, less what a shell needs around them.
+    found_nothing: list[str] = field(default_factory=list)  # Targets that are `stopped` for want of anything to stop.
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Snapshot:
             },
             "incidents": [
                 {"id": i.id, "rule": i.rule, "each": i.each, "opened": iso(i.opened), "targets": i.targets}
+                | ({"found_nothing": i.found_nothing} if i.found_nothing else {})
                 for i in self.incidents
             ],
             "alerts": {name: {"error": a.error, "waiting": a.waiting} for name, a in self.alerts.items()},
@@ -140,8 +142,7 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
 def _incident_views(context: Context, changes: int) -> list[IncidentView]:
     """Made afresh only when the state has changed. Only the worst few have details."""
     views, now, names = [], context.runtime.now(), context.names()
-    failed_first = sorted(context.incidents, key=lambda i: all(stop.state != "failed" for stop in i.stops.values()))
-    worst = {incident.id for incident in failed_first[:MOST_SHOWN]}
+    worst = {incident.id for incident in sorted(context.incidents, key=_trouble, reverse=True)[:MOST_SHOWN]}
     for incident in context.incidents:
         details, words = [], []
         for name, stop in incident.stops.items() if incident.id in worst else ():
@@ -160,9 +161,14 @@ def _incident_views(context: Context, changes: int) -> list[IncidentView]:
             commands=[messages.command(context.config, *each) for each in words],
             words=words,
             acknowledged=incident.acknowledged,
+            found_nothing=incident.found_nothing,
         )
         views.append(view)
     return views
+
+
+def _trouble(incident: Incident) -> tuple[bool, bool]:
+    return any(stop.state == "failed" for stop in incident.stops.values()), bool(incident.found_nothing)
 
 
 def _rule_view(engine: Engine, meter: Meter, now: float) -> RuleView:

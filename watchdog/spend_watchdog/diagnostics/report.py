@@ -128,6 +128,7 @@ class SpendReport:
                         for line in timeline
                     ],
                 }
+                | ({"found_nothing": incident.found_nothing} if incident.found_nothing else {})
                 for incident, closed, timeline in self.stories
             ],
             "allowances": [{"time": iso(line.time), "detail": line.detail} for line in self.allowances],
