@@ -9,6 +9,7 @@ import pytest
 from spend_watchdog.config.document import ConfigError
 from spend_watchdog.daemon.snapshot import snapshot
 from spend_watchdog.demo.loopback import Response
+from spend_watchdog.diagnostics.report import SpendReport
 from spend_watchdog.targets.docker import target
 from tests.support.containers import DockerStandIn
 from tests.support.world import PARTS
@@ -77,7 +78,8 @@ def test_a_value_that_no_container_bears_does_not_pass_for_a_stop(world, docker)
     for text in (alert, " ".join(shown.details)):
         assert "workers: found nothing to stop; the spend may be going on." in text
         assert 'has the label service with the value "one"' in text
-    assert world.incidents()[0]["found_nothing"] == ["workers"]
+    for public in (world.status(), SpendReport(world.engine.context, world.now - 3600).public()):
+        assert public["incidents"][0]["found_nothing"] == ["workers"]
 
     docker.run("late", AI | {"service": "one"})
     world.run(10)
