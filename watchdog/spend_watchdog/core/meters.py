@@ -126,7 +126,7 @@ class RollingMeter(ChargeMeter):
     _newest = 0.0  # A charge from the future makes a window that ends there.
 
     def exact_spans(self, now: float) -> list[tuple[float, float]]:
-        self._middle = start, end = self._trailing_edge(now), (now - self.rule.lag) // QUARTER_HOUR * QUARTER_HOUR
+        self._middle = start, end = self._trailing_edge(now), now - self.rule.lag
         return [(self.rule.reaches_back_to(now), start), (end, now + DAY)]
 
     def filled(self) -> None:
@@ -152,7 +152,7 @@ class RollingMeter(ChargeMeter):
 
     def _dated(self, charge: Charge) -> Charge:
         start, end = self._middle
-        if start <= charge.start < end and charge.is_brief:
+        if start <= charge.start and charge.end < end and charge.is_brief:
             self._has_sums = True
             return charge._replace(start=end - 0.001, end=end - 0.001)
         self._newest = max(self._newest, charge.end)

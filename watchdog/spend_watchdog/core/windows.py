@@ -17,6 +17,12 @@ _FEW = 64  # More new bends than this are quicker to sort afresh than to insert.
 _FINE = 1 << 30  # Amounts are kept in these fractions, so that spreading one over many steps rounds nothing.
 
 
+def step_of(within: float) -> int:
+    """The milliseconds by which a window of so many seconds slides."""
+    width = round(within * 1000)
+    return next((ms for ms in _STEPS_MS if width % ms == 0 and ms * _STEPS_PER_WINDOW <= width), _STEPS_MS[-1])
+
+
 class RollingTally:
     """The total of a window as it slides forward in small steps. A position is the number of the step where it ends.
 
@@ -34,11 +40,8 @@ class RollingTally:
     """
 
     def __init__(self, within: float) -> None:
-        width = round(within * 1000)
-        self._step = next(
-            (ms for ms in _STEPS_MS if width % ms == 0 and ms * _STEPS_PER_WINDOW <= width), _STEPS_MS[-1]
-        )
-        self._width = width // self._step
+        self._step = step_of(within)
+        self._width = round(within * 1000) // self._step
         self._bends: defaultdict[int, int] = defaultdict(int)
         self._order: list[int] = []  # The positions of the bends, sorted. Newer ones wait at the end of the dict.
         self._peak: tuple[int, int] | None = None  # The last answer, and the position up to which it holds.

@@ -12,6 +12,7 @@ from spend_watchdog.core.ports import KEY_IDS, Notice, Reading
 from spend_watchdog.core.rules import Resume, Rule
 from spend_watchdog.core.state import Incident
 from spend_watchdog.core.units import DAY, MINUTE, QUARTER_HOUR
+from spend_watchdog.core.windows import step_of
 from spend_watchdog.engine.label_values import LabelValues
 from spend_watchdog.store.store import Store
 
@@ -187,14 +188,21 @@ class RuleTotals:
         exact = [*meter.exact_spans(now), *map(self._doubtful, meter.resumes.values()), *((t, t) for t in leaks)]
         group_of = lru_cache(maxsize=None)(partial(self._group_of, rule))
         by_labels = bool(rule.each or rule.where or any(meter.resumes) or leaks)
+        # If nothing but its time tells one call from another, those of one step of the window count as one.
+        alike = not by_labels and all(self._doubtful(resume)[1] < since for resume in meter.resumes.values())
+        step = step_of(rule.within) if alike and rule.within and isinstance(meter, RollingMeter) else 0
         for source in rule.sources:
-            for entry in self._store.ledger.summary(source, since, exact, by_labels):
+            for entry in self._store.ledger.summary(source, since, exact, by_labels, step):
                 if rule.where:
                     self.label_values[source].note(entry.charge.labels)
                 if (group := group_of(source, entry.charge.labels)) is not None:
                     self._add(source, meter, group, entry, 1)
                 yield
         meter.filled()
+        for group in list(meter.changed):  # So that new spend is not judged after thousands of groups with no news.
+            if not any(v.crossed or rule.warning_reached(v.value, v.limit) for v in meter.verdicts_of(group, now)):
+                del meter.changed[group]
+            yield
 
     def _doubtful(self, resume: Resume) -> tuple[float, float]:
         """To the resume, charges before this span are old and those after it new. In it, they may be either."""

@@ -9,12 +9,17 @@ from typing import Any
 
 from spend_watchdog.core.charges import Charge, Entry, Revision
 from spend_watchdog.core.ports import Cover, Reading
-from spend_watchdog.core.units import DAY
+from spend_watchdog.core.units import DAY, QUARTER_HOUR
 from spend_watchdog.store import sums
 from spend_watchdog.store.rows import COLUMNS, decode_labels, fingerprint, from_row, to_row
 from spend_watchdog.store.sums import FOR_EVER, Span
 
 _UPDATES = ", ".join(f"{column} = excluded.{column}" for column in COLUMNS.split(", ")[1:])
+# In the form of `COLUMNS`. A charge that takes time is a group by itself.
+_BY_STEP = f"""SELECT '', max(starts), max(ends), CAST(total(usd) AS INTEGER), CAST(total(tokens) AS INTEGER),
+                      CAST(total(calls) AS INTEGER), '{{}}', max(estimated), max(serial), NULL, NULL
+               FROM charges {sums.BRIEF} GROUP BY CAST(starts / {QUARTER_HOUR} AS INTEGER),
+               CASE WHEN starts = ends THEN CAST(round(starts * 1000) AS INTEGER) / ? ELSE id END"""
 _IDS_A_QUERY = 500
 # A seal any nearer than this was set by a clock that ran ahead, and would swallow new spend.
 _NEVER_SEALED = 34 * DAY
@@ -97,11 +102,14 @@ class Ledger:
         latest = (unsaved[row[0]][1] if row[0] in unsaved else from_row(row) for row in rows)
         return [entry for entry in latest if entry], rows[-1][0] if len(rows) == most else None
 
-    def summary(self, source: str, since: float, exact: Iterable[Span] = (), by_labels: bool = True) -> Iterator[Entry]:
+    def summary(
+        self, source: str, since: float, exact: Iterable[Span] = (), by_labels: bool = True, step: int = 0
+    ) -> Iterator[Entry]:
         """What `entries` adds up to, at a cost that does not grow with their number.
 
-        Charges in the quarter hours that touch a span of `exact` come one by one. Between those, brief charges come
-        as one sum for each set of labels, dated at the start of the gap. No sum reaches across even an empty span.
+        Charges in a span of `exact`, and in the rest of its last quarter hour, come one by one. Between those, brief
+        charges come as one sum for each set of labels, dated at the start of the gap. No sum reaches across even an
+        empty span. With `step`, the calls in those spans may come as one sum for each so many milliseconds, unlabelled.
         """
         source, serial = self.key_of(source), self.head.serial + 1
         spans = sums.widened([(since, since), *((max(start, since), end) for start, end in exact if end >= since)])
@@ -112,12 +120,14 @@ class Ledger:
                 amounts = int(usd), int(tokens), int(calls)
                 yield Entry(Charge("", start, start, *amounts, decode_labels(labels), estimates > 0), serial)
         for start, end in spans:
-            brief = f"WHERE source = ? AND ends BETWEEN ? AND ? AND starts >= ? AND starts < ? AND {sums.is_summed()}"
-            yield from self._stored(source, brief, max(start, since), end, start, end)
+            if step and not self._unsaved[source]:
+                yield from map(from_row, self.db.execute(_BY_STEP, (source, start, end, end, step)))
+            else:
+                yield from self._stored(source, sums.BRIEF, start, end, end)
         long = f"INDEXED BY long_charges WHERE source = ? AND ends >= ? AND NOT {sums.is_summed()}"
         yield from self._stored(source, long, since)
         for stored, new in list(self._unsaved[source].values()):
-            if stored and (old := stored.charge).is_brief and any(start <= old.start < end for start, end in gaps):
+            if stored and (old := stored.charge).is_brief and any(a <= old.start and old.end < b for a, b in gaps):
                 # A sum still has it, so this takes it out again.
                 yield Entry(old._replace(usd=-old.usd, tokens=-old.tokens, calls=-old.calls, estimated=False), serial)
             if new and new.charge.end >= since:
@@ -125,7 +135,8 @@ class Ledger:
 
     def count(self, source: str, span: Span) -> int:
         """About how many stored charges there are in the quarter hours that a span touches."""
-        return sum(row[1] for row in sums.between(self.db, self.key_of(source), sums.widened([span])[0], False))
+        whole = span[0] // QUARTER_HOUR * QUARTER_HOUR, sums.widened([span])[0][1]
+        return sum(row[1] for row in sums.between(self.db, self.key_of(source), whole, False))
 
     def write(self) -> None:
         """Call inside a transaction, and `written` once it has committed."""

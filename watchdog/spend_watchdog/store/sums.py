@@ -23,6 +23,12 @@ def is_summed(row: str = "") -> str:
     return f"{row}ends <= (CAST({row}starts / {QUARTER_HOUR} AS INTEGER) + 1) * {QUARTER_HOUR}"
 
 
+# The brief charges that end from the first time to the second, and start before the third.
+BRIEF = f"WHERE source = ? AND ends BETWEEN ? AND ? AND starts < ? AND {is_summed()}"
+
+_CELLS = """SELECT labels, charges, estimates, usd, tokens, calls FROM sums
+            WHERE source = ? AND grain = ? AND starts >= ? AND starts < ?"""
+_TAKEN_OUT = f"SELECT labels, -1, -estimated, -usd, -tokens, -calls FROM charges {BRIEF}"
 _ADD = """ON CONFLICT DO UPDATE SET charges = charges + excluded.charges, estimates = estimates + excluded.estimates,
           usd = usd + excluded.usd, tokens = tokens + excluded.tokens, calls = calls + excluded.calls"""
 
@@ -84,26 +90,30 @@ def catch_up(db: sqlite3.Connection) -> None:
 
 
 def between(db: sqlite3.Connection, source: str, span: Span, by_labels: bool) -> Iterable[tuple[Any, ...]]:
-    """For whole quarter hours: the labels, and the charges, estimates, dollars, tokens and calls that bear them."""
-    if not (pieces := list(_pieces(*span, _GRAINS))):
+    """Of the brief charges in a span: each set of labels, with its charges, estimates, dollars, tokens and calls.
+
+    The span starts on a quarter hour. It may end inside one, whose later charges are then taken out of its sum.
+    """
+    start, end, whole = *span, _up(span[1], QUARTER_HOUR)
+    parts = [(_CELLS, piece) for piece in _pieces(start, whole, _GRAINS)]
+    if not parts:
         return ()
-    cells = " UNION ALL ".join(
-        ["SELECT * FROM sums WHERE source = ? AND grain = ? AND starts >= ? AND starts < ?"] * len(pieces)
-    )
+    parts.append((_TAKEN_OUT, (end, whole, whole)))
+    cells = " UNION ALL ".join(query for query, _ in parts)
     amounts = "sum(charges), sum(estimates), total(usd), total(tokens), total(calls)"  # `total` cannot overflow.
     query = (
         f"SELECT labels, {amounts} FROM ({cells}) GROUP BY labels"
         if by_labels
         else f"SELECT '{{}}', {amounts} FROM ({cells})"
     )
-    return (row for row in db.execute(query, [value for piece in pieces for value in (source, *piece)]) if row[1])
+    return (row for row in db.execute(query, [value for _, values in parts for value in (source, *values)]) if row[1])
 
 
 def widened(spans: Iterable[Span]) -> list[Span]:
-    """Each to whole quarter hours, in order, with those that overlap joined."""
+    """Each to the end of its last quarter hour, in order. Those with no whole quarter hour between them are joined."""
     joined: list[Span] = []
-    for start, end in sorted((start // QUARTER_HOUR * QUARTER_HOUR, _up(end, QUARTER_HOUR)) for start, end in spans):
-        if joined and start <= joined[-1][1]:
+    for start, end in sorted((start, _up(end, QUARTER_HOUR)) for start, end in spans):
+        if joined and start < joined[-1][1] + QUARTER_HOUR:
             joined[-1] = joined[-1][0], max(joined[-1][1], end)
         else:
             joined.append((start, end))
