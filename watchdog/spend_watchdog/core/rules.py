@@ -48,8 +48,9 @@ class Rule:
     def group_of(self, labels: Labels) -> str | None:
         """The group in which a charge with these labels counts, or None if `where` leaves it out."""
         values = dict(labels)
-        if any(spelling(values.get(label, "")) not in wanted for label, wanted in self.wanted.items()):
-            return None
+        for label, wanted in self.wanted.items():
+            if spelling(values.get(label, "")) not in wanted:
+                return None
         return values.get(self.each, UNLABELLED) if self.each else EVERYTHING
 
     def reaches_back_to(self, now: float) -> float:

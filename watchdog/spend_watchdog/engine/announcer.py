@@ -150,10 +150,10 @@ class Announcer:
     def _send(self, incidents: Sequence[Incident], compose: Compose) -> None:
         """One alert for each channel, about those of the incidents that are its business."""
         context = self._context
-        context.outbox.post(compose(incidents), ())
+        context.outbox.post(whole := compose(incidents), ())
         for channel in context.config.alerts:
             if own := [incident for incident in incidents if channel in context.channels_of(incident)]:
-                context.outbox.queue(compose(own), channel)
+                context.outbox.queue(whole if len(own) == len(incidents) else compose(own), channel)
 
     def _note_told(self, incidents: Sequence[Incident]) -> None:
         for incident in incidents:

@@ -146,7 +146,7 @@ def needs_allowance(incident: Incident, rule: Rule | None, now: float) -> bool:
 def suggested_allowance(config: Config, incidents: Sequence[Incident], now: float) -> dict[Measure, int]:
     """For each measure among the rules that need an allowance: a tenth of the lowest limit."""
     suggested: dict[Measure, int] = {}
-    for incident in incidents:
+    for incident in {(i.rule, i.cause, i.period): i for i in incidents}.values():  # Thousands may be alike.
         if (rule := config.rules.get(incident.rule)) and needs_allowance(incident, rule, now):
             tenth = max(1, rule.limit // 10)
             suggested[rule.measure] = min(tenth, suggested.get(rule.measure, tenth))
