@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import psutil
-import regex
 
 from spend_watchdog.config.settings import Config, Runaway, TargetSettings
 from spend_watchdog.config.traits import Effect, Needs
@@ -38,7 +38,9 @@ _KEEPS_COMING_BACK = (
 _KEEPS_BEING_CONTINUED = "it keeps coming back: something lifts the pause, as tmux does for a pane's first process"
 
 
-def _compile(text: str) -> regex.Pattern[str]:
+def _compile(text: str) -> Any:
+    import regex  # Only now, since it takes over a megabyte.
+
     try:
         return regex.compile(text)
     except (regex.error, OverflowError) as error:
@@ -46,7 +48,7 @@ def _compile(text: str) -> regex.Pattern[str]:
 
 
 # Unlike `re`, this engine takes a deadline and lets the loop run. A command line can hold a whole prompt.
-Pattern = Annotated[regex.Pattern[str], typed(_compile, lambda text: _compile(regex.escape(text)))]
+Pattern = Annotated[Any, typed(_compile, lambda text: _compile(re.escape(text)))]
 
 
 class ProcessSettings(TargetSettings):

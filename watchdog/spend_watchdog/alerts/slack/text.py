@@ -1,11 +1,11 @@
 """Lines as Slack text, in which nothing is a mention or a link."""
 
-import html
 from collections.abc import Sequence
 
 from spend_watchdog.core.alerts import Alert
 
 LONGEST = 3900  # Slack splits a longer text.
+_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def render(alert: Alert, longest: int = LONGEST) -> str:
@@ -14,7 +14,7 @@ def render(alert: Alert, longest: int = LONGEST) -> str:
 
 def fitted(lines: Sequence[str], longest: int = LONGEST, keep: int = 0) -> str:
     """Escaped, and cut by whole lines from the end. The last `keep` lines stay."""
-    escaped = [html.escape(line, quote=False) for line in lines]
+    escaped = [line.translate(_ESCAPES) for line in lines]
     body, ending = escaped[: len(lines) - keep], escaped[len(lines) - keep :]
     cut: list[str] = []
     while len(body) > 1 and len("\n".join([*body, *cut, *ending])) > longest:
