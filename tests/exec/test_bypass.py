@@ -91,16 +91,3 @@ def test_small_talk_other_addresses_other_processes_and_an_inherited_connection_
 
     _, errors = run.communicate("\n")
     assert (run.returncode, "straight to" in errors) == (0, False)
-
-
-@private
-def test_an_upload_to_an_address_that_all_of_google_shares_is_a_warning(host):
-    sink()
-    gemini = "generativelanguage.googleapis.com"
-    code = "kept = send(10**6, 'storage.googleapis.com'); input()"
-    run = start(host, "--spend 5", code, names=f"{gemini} storage.googleapis.com")
-
-    warning = run.stderr.readline()
-    run.communicate("\n")
-    assert run.returncode == 0
-    assert f"] sent a request straight to {gemini} or another Google service, where it is not metered\n" in warning

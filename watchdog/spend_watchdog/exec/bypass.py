@@ -18,7 +18,6 @@ _REST = 50  # Within those bounds, it waits this many times as long as a look ta
 _HURRY, _HURRY_FOR = 25, 2
 _WAIT_FOR_NAMES = 1
 _LOOK_UP_EVERY = 10
-_GOOGLE = ".googleapis.com"  # Its model APIs have the same addresses as Cloud Storage, Gmail and the rest.
 
 
 class BypassWatch:
@@ -36,9 +35,8 @@ class BypassWatch:
     ) -> None:
         """`command` gives the pids of its processes. A host with a wildcard has no address, and is not watched.
 
-        Only a request to a `metered` host is a bypass. The `upstreams` of base URLs may serve more than models, the
-        `exempt` names of NO_PROXY may share a provider's address, and so does all of Google. A request that may be to
-        any of those is a warning.
+        Only a request to a `metered` host is a bypass. The `upstreams` of base URLs may serve more than models, and
+        the `exempt` names of NO_PROXY may share a provider's address, so a request that may be to those is a warning.
         """
         self.bypasses: list[str] = []  # Each names a process of the command.
         self.warnings: list[str] = []
@@ -93,10 +91,9 @@ class BypassWatch:
         is_the_commands = each.holder and not each.own and each.connection.sent > SMALL_TALK
         if not (is_the_commands or each.is_nameless_request) or not (hosts := self._hosts_at(each.connection.peer)):
             return
-        is_shared = any(host.name.endswith(_GOOGLE) for host in hosts)
-        host = " or ".join(map(str, hosts)) + (" or another Google service" if is_shared else "")
+        host = " or ".join(map(str, hosts))
         if each.holder:
-            lines = self.bypasses if self._metered.issuperset(hosts) and not is_shared else self.warnings
+            lines = self.bypasses if self._metered.issuperset(hosts) else self.warnings
             _add(lines, f"{each.holder.label} sent a request straight to {host}, where it is not metered")
         else:  # It may be anyone's, so it stops nothing. A loop is caught at one of its next calls.
             self._hurry_until = time.monotonic() + _HURRY_FOR
