@@ -135,15 +135,14 @@ def test_teams_within_their_limits_do_not_trip_as_one_while_the_rows_are_late(pr
     assert (proxy.total(), proxy.total("teams"), world.incidents()) == (12, 6, [])
 
 
-@pytest.mark.parametrize(("where", "tripped"), [("", [True]), (", where: {model: [big, small]}", [])])
-def test_dollars_with_no_row_share_one_models_limit_unless_the_rule_names_its_models(proxy, world, where, tripped):
-    proxy.start(f"{WEEK}\nmodels: {{sources: api, spend: 10, within: 1h, each: model{where}}}")
+def test_models_within_their_limits_do_not_trip_as_one_while_the_rows_are_late(proxy, world):
+    proxy.start(f"{WEEK}\nmodels: {{sources: api, spend: 10, within: 1h, each: model}}")
     proxy.spend(proxy.agent, 12)
     assert proxy.total() == 12
     for model in ("big", "small"):
         proxy.log(proxy.agent, 6, ago=15, model=model)
     assert (proxy.total(), proxy.total("models")) == (12, 6)
-    assert ["for model (none)" in text for text in world.team.texts("critical")] == tripped
+    assert world.team.texts("critical") == []
 
 
 def test_a_failure_at_the_first_poll_does_not_cost_the_history(proxy, world):

@@ -80,6 +80,8 @@ class Part(Settings):
 class SourceSettings(Part):
     labels: ClassVar[tuple[str, ...]] = ()
     measures: ClassVar[tuple[Measure, ...]] = ("spend",)
+    # A charge that lacks one of these mixes many of its values, so under `each` it counts for none of them.
+    mixed_labels: ClassVar[tuple[str, ...]] = ()
     resolution: ClassVar[float] = 0  # The span of one charge.
     vendors: ClassVar[frozenset[str]] = frozenset()  # Whose bills its charges may be on.
     paid: ClassVar[bool] = False  # Polls cost money, so a restart or an error buys no extra one.

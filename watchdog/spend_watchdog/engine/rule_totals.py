@@ -216,9 +216,7 @@ class RuleTotals:
                     yield group, entry
 
     def _group_of(self, rule: Rule, source: str, labels: Labels) -> str | None:
-        # An earlier version stored a coding agent's calls without their sessions. Counted as one session, they would
-        # trip a cap that none had reached, and stop every agent.
-        if rule.each == "session" and "session" not in dict(labels) and self._config.sources[source].agent_program():
+        if rule.each in self._config.sources[source].mixed_labels and rule.each not in dict(labels):
             return None
         return rule.group_of(labels)
 

@@ -205,6 +205,7 @@ def _is_refusal(failure: HttpFailure) -> bool:
 
 class LiteLLMSettings(TotalsSettings):
     labels = ("key", "team", "model")
+    mixed_labels = ("model",)  # A key's total names none. Its dollars are split by model when their rows arrive.
     measures = ("spend", "tokens", "calls")
     vendors = frozenset({"openai", "anthropic", "aws", "openrouter"})
     providers = ("litellm",)

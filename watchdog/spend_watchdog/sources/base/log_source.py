@@ -61,6 +61,7 @@ class LogSettings(SourceSettings):
 class AgentSettings(LogSettings):
     format: ClassVar[type[LogFormat]]
     labels = ("project", "model", "session")
+    mixed_labels = ("session",)  # Version 0.1 stored none. As one session, its calls would stop every agent.
 
     path: Many[FilePath] = ()
 
