@@ -60,6 +60,36 @@ def test_an_engine_that_is_restarted_agrees_with_one_that_never_is(tmp_path, mon
             assert restarted.incidents() == steady.incidents()
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_calls_that_a_start_sums_by_the_step_leave_a_window_as_they_would_one_by_one(tmp_path, seed):
+    dice = random.Random(seed)
+    rules = """
+        short: {sources: api, spend: 1000000, within: 10m}
+        long: {sources: api, spend: 1000000, within: 1h}
+        """
+    for name in ("steady", "restarted"):
+        (tmp_path / name).mkdir()
+    with closing(World(tmp_path / "steady")) as steady, closing(World(tmp_path / "restarted")) as restarted:
+        wait = dice.uniform(0, 900)
+        ends = [steady.now + wait - dice.randrange(0, 5400, 30) - dice.random() * 3 for _ in range(1500)]
+        charges = [
+            Charge(str(n), end - dice.choice([0, 0, 0, 60]), end, dice.randrange(10**6), 0, 1)
+            for n, end in enumerate(ends)
+        ]
+        for world in (steady, restarted):
+            world.configure(rules, SLOW)
+            world.run(wait, tick=900)
+            file(world, charges)
+            world.run(0)
+        restarted.restart()
+        for _ in range(25):
+            revised = [charge._replace(usd=0) for charge in dice.sample(charges, 5)]
+            for world in (steady, restarted):
+                file(world, revised)
+                world.run(197, tick=197)
+            assert figures(restarted.engine) == figures(steady.engine)
+
+
 def test_what_check_has_read_but_not_saved_replaces_its_part_of_a_sum(world):
     world.configure(RULES, SLOW)
     file(world, [Charge(id, world.now - HOUR, world.now - HOUR, 5 * 10**6, 0, 1) for id in "ab"])
