@@ -8,15 +8,13 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import PurePath
-from typing import NamedTuple
-
-if sys.platform == "linux":
-    from inotify_simple import INotify, flags
+from typing import Any, NamedTuple
 
 ROUND = 60  # Seconds between looks at every file, whatever inotify says.
 WAL = "-wal"  # After a SQLite database's name, that of the file in which its latest changes are.
 _RECENT = 50  # So many of the files last written, and of the folders, are looked at in every poll.
 _CLOCK_GRAIN = 2
+_OVERFLOW = -1  # The watch that inotify names when it has lost events.
 
 
 class Stamp(NamedTuple):
@@ -54,7 +52,7 @@ class LogTree:
         self._by_inode: dict[str, str] = {}
         self._recent: set[str] = set()
         self._last_round = 0.0
-        self._inotify: INotify | None = None
+        self._inotify: Any = None
         self._watched: dict[int, str] = {}
 
     def refresh(self, now: float) -> set[str]:
@@ -62,7 +60,7 @@ class LogTree:
         events = self._inotify.read(timeout=0) if self._inotify else []
         told = {os.path.join(self._watched[e.wd], e.name).rstrip(os.sep) for e in events if e.wd in self._watched}
         due = {*self._roots, *self._recent, *self.unreadable, *(path.removesuffix(WAL) for path in told)}
-        if abs(now - self._last_round) >= ROUND or any(event.mask & flags.Q_OVERFLOW for event in events):
+        if abs(now - self._last_round) >= ROUND or any(event.wd == _OVERFLOW for event in events):
             due, self._last_round = {*due, *self._folders, *self.logs}, now
         changed: set[str] = set()
         waiting, folders = list(due), len(self._folders)
@@ -78,6 +76,8 @@ class LogTree:
 
     def _watch(self, folder: str) -> None:
         if sys.platform == "linux":
+            from inotify_simple import INotify, flags  # Only now: a `usage-log` needs none, and it brings in ctypes.
+
             with suppress(OSError):
                 self._inotify = self._inotify or INotify()
                 mask = flags.MODIFY | flags.ATTRIB | flags.MOVED_FROM | flags.MOVED_TO | flags.CREATE | flags.DELETE
