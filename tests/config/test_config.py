@@ -218,6 +218,12 @@ def test_a_config_that_others_can_write_is_warned_about(read, tmp_path):
     assert "other users can write" in read().cautions[0]
 
 
+@pytest.mark.parametrize(("kind", "cautions"), [("gateway", []), ("otlp", ["rule r stops nothing and alerts nobody"])])
+def test_a_rule_with_no_target_and_no_alert_is_warned_about_unless_it_refuses_calls(read, kind, cautions):
+    text = f"sources: {{s: {{type: {kind}}}}}\nrules: {{r: {{sources: s, spend: 200, per: day}}}}\n"
+    assert list(read(text=text).cautions) == cautions
+
+
 def bomb(entry):
     return "a0: &a0 {k: v}\n" + "".join(f"a{n + 1}: &a{n + 1} {entry.replace('@', f'*a{n}')}\n" for n in range(12))
 

@@ -142,13 +142,17 @@ def rule_cautions(rule: Rule, config: Config) -> Iterator[str]:
         )
     if rule.mode == "enforce" and config.dry_run:
         yield f"rule {rule.name} says mode: enforce, but stops nothing while the file says mode: dry-run"
-    if not rule.stop and not rule.alert:
+    if not rule.alert and not _stops(rule, config):
         yield f"rule {rule.name} stops nothing and alerts nobody"
 
 
+def _stops(rule: Rule, config: Config) -> bool:
+    """With a target, or by refusing calls."""
+    return bool(rule.stop) or any(source.admits_calls for _, source in _sources(rule, config))
+
+
 def _stops_for_good(rule: Rule, config: Config) -> bool:
-    refuses_calls = any(source.admits_calls for _, source in _sources(rule, config))
-    return not rule.resume_after and rule.mode != "dry-run" and (bool(rule.stop) or refuses_calls)
+    return not rule.resume_after and rule.mode != "dry-run" and _stops(rule, config)
 
 
 def _sources(rule: Rule, config: Config) -> list[tuple[str, SourceSettings]]:
