@@ -103,17 +103,18 @@ def all_trip(host, slack):
     lines = (json.dumps({"time": time.time(), "usd": 100, "key": f"k{n}", "model": "m"}) for n in range(KEYS))
     with host.usage_log.open("a") as log:
         log.write("\n".join(lines) + "\n")
-    began = time.monotonic()
+    written = time.time()
     while not any("tripped" in message["text"] for message in slack.messages):
         time.sleep(0.01)
-    alert = time.monotonic() - began
-    host.until(lambda seen: len(seen["incidents"]) >= KEYS)
+    arrived = time.time()
+    tripped = host.until(lambda seen: len(seen["incidents"]) >= KEYS)["incidents"][0]["opened"]
     time.sleep(5)
     shown = len(host.cli("status").stdout.splitlines())
     host.daemon.terminate()
     longest, last = map(float, host.daemon.communicate()[0].split())
     print(f"{KEYS:,} keys trip: the longest pass takes {longest * 1000:.0f} ms, and a later one {last * 1000:.0f} ms")
-    print(f"  the alert arrives {alert:.1f} s after the lines are written, and status prints {shown} lines")
+    print(f"  the alert arrives {arrived - tripped:.1f} s after the first trip", end="")
+    print(f", and {arrived - written:.1f} s after the lines are written. status prints {shown} lines")
 
 
 def main(count):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
+from heapq import nlargest
 from typing import Any, Literal
 
 from spend_watchdog.core.meters import Meter
@@ -34,16 +35,16 @@ class RuleView:
     unread: tuple[str, ...] = ()  # Sources whose part of the value is unknown, rather than nothing.
 
 
-@dataclass(frozen=True)
+@dataclass
 class IncidentView:
     id: int
     rule: str
     each: str | None
     opened: float
-    headline: str  # Empty, as are the details and the commands, for one that is only counted.
     targets: dict[str, StopState]
-    details: list[str]
-    commands: list[str]
+    headline: str = ""  # Empty, as are the details and the commands, for one that is only counted.
+    details: list[str] = field(default_factory=list)
+    commands: list[str] = field(default_factory=list)
     acknowledged: bool = False
     words: list[list[str]] = field(default_factory=list)  # Of the commands, less what a shell needs around them.
     found_nothing: list[str] = field(default_factory=list)  # Targets that are `stopped` for want of anything to stop.
@@ -141,34 +142,36 @@ def snapshot(engine: Engine, *, running: bool) -> Snapshot:
 @lru_cache(maxsize=1)
 def _incident_views(context: Context, changes: int) -> list[IncidentView]:
     """Made afresh only when the state has changed. Only the worst few have details."""
-    views, now, names = [], context.runtime.now(), context.names()
-    worst = {incident.id for incident in sorted(context.incidents, key=_trouble, reverse=True)[:MOST_SHOWN]}
-    for incident in context.incidents:
-        details, words = [], []
-        for name, stop in incident.stops.items() if incident.id in worst else ():
-            details += [messages.stop_line(name, stop), *(f"{name}: {note}" for note in stop.notes)]
-        if incident.id in worst and context.state.needs_resume(incident):
-            words = context.resume_words([incident])
-            details += messages.allowance_units(context.config, [incident], now)
-        view = IncidentView(
+    views = [
+        IncidentView(
             id=incident.id,
             rule=incident.rule,
             each=incident.group if incident.each else None,
             opened=incident.opened,
-            headline=names.in_text(incident.headline) if incident.id in worst else "",
             targets={name: stop.state for name, stop in incident.stops.items()},
-            details=[names.in_text(line) for line in details],
-            commands=[messages.command(context.config, *each) for each in words],
-            words=words,
             acknowledged=incident.acknowledged,
             found_nothing=incident.found_nothing,
         )
-        views.append(view)
+        for incident in context.incidents
+    ]
+    for view, incident in nlargest(MOST_SHOWN, zip(views, context.incidents, strict=True), key=_trouble):
+        _describe(view, incident, context)
     return views
 
 
-def _trouble(incident: Incident) -> tuple[bool, bool]:
-    return any(stop.state == "failed" for stop in incident.stops.values()), bool(incident.found_nothing)
+def _trouble(pair: tuple[IncidentView, Incident]) -> tuple[bool, bool]:
+    return "failed" in pair[0].targets.values(), bool(pair[0].found_nothing)
+
+
+def _describe(view: IncidentView, incident: Incident, context: Context) -> None:
+    details, names = [], context.names()
+    for name, stop in incident.stops.items():
+        details += [messages.stop_line(name, stop), *(f"{name}: {note}" for note in stop.notes)]
+    if context.state.needs_resume(incident):
+        view.words = context.resume_words([incident])
+        details += messages.allowance_units(context.config, [incident], context.runtime.now())
+    view.headline, view.details = names.in_text(incident.headline), [names.in_text(line) for line in details]
+    view.commands = [messages.command(context.config, *words) for words in view.words]
 
 
 def _rule_view(engine: Engine, meter: Meter, now: float) -> RuleView:

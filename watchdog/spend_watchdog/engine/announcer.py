@@ -59,14 +59,10 @@ class Announcer:
         return [incident for incident in self._context.state.incidents if not incident.announced]
 
     def _announce_trips(self, new: list[Incident]) -> None:
-        tops: dict[int, str | None] = {}
-
         def compose(incidents: Sequence[Incident]) -> Alert:
             incidents = sorted(incidents, key=lambda incident: incident.dry_run)  # Real stops lead.
             first = next((incident for incident in incidents if incident.cause == "limit"), incidents[0])
-            if first.id not in tops:
-                tops[first.id] = self._top(first)
-            top = tops[first.id]
+            top = self._top(first) if len(incidents) <= messages.MOST_LINES else None  # It is about one of them.
             mark = "" if incidents[0].dry_run else " (dry-run)"  # If all are rehearsals, the alert itself says so.
             headlines = [i.headline + mark if i.dry_run else i.headline for i in incidents]
             return self._alert("critical", headlines, incidents, top)
