@@ -1,5 +1,6 @@
 """`run`: the engine in real time, holding its state folder until it is told to end."""
 
+import gc
 import logging
 import os
 import signal
@@ -47,6 +48,7 @@ log = logging.getLogger(__name__)
 _TICK = 0.25  # While an incident is open or an alert waits.
 _IDLE_TICK = 1
 _PUBLISH_EVERY = 0.1
+_LONG_PASS = 0.05  # After one, the snapshot waits for a shorter one, but not for long.
 _CROWD, _PUBLISH_A_CROWD_EVERY = 2000, 0.5  # A snapshot searches all of a rule's groups for the highest.
 _LOAD_DEADLINE = 60
 _LOOK_EVERY = 1  # At the config file, under `--watch-config`.
@@ -82,6 +84,7 @@ class Service:
                 with suppress(OSError):
                     folder.discard(state_dir / STATUS)
                 self._listeners = Listeners(self._runtime)
+                gc.freeze()  # What is loaded by now stays, so no collection need hold up a pass to scan it.
                 self._begin()
                 if self._watch_config:
                     self._look_at_file()
@@ -136,7 +139,8 @@ class Service:
             for step in (control.take_requests, self._engine.step, self._heartbeat.step):
                 self._engine.shielded(step)
             tick = _TICK if state.incidents or state.outbox or state.holds or self._next else _IDLE_TICK
-            if control.replies or runtime.monotonic() >= published + pause:
+            put_off = _IDLE_TICK if runtime.monotonic() > passed + _LONG_PASS else 0
+            if control.replies or runtime.monotonic() >= published + pause + put_off:
                 self._publish(control)
                 groups = sum(len(meter.values) for meter in self._engine.context.totals.meters.values())
                 pause = _PUBLISH_A_CROWD_EVERY if groups > _CROWD else _PUBLISH_EVERY

@@ -14,8 +14,8 @@ from spend_watchdog.engine import messages
 from spend_watchdog.engine.context import Context
 from spend_watchdog.engine.rule_totals import Leak
 
-# With the loop's own tick, the alert leaves within 2 s of the trip.
-_WAIT_FOR_STOPS = 1.5
+# With the loop's own tick and the start of a channel's helper, the alert leaves within 2 s of the trip.
+_WAIT_FOR_STOPS = 1.25
 _WAIT_FOR_OUTCOMES = 10  # Once one stop has reported, for the others that are under way. A failure does not wait.
 _FREE_FOLLOW_UPS = 3  # For each incident. A stop that keeps flapping is then reported at intervals.
 _FLAP_INTERVAL = 15 * MINUTE

@@ -16,7 +16,7 @@ from spend_watchdog.engine.polling import Poller
 
 # Groups of one rule in one pass. Those with new spend come first. The others change only as time passes, and are
 # taken in turns, so that a pass costs the same however many there are.
-_MOST_CHANGED = 500
+_MOST_CHANGED = 300
 _MOST_QUIET = 100
 _CROWD_PAUSE = 0.2  # Between those turns, if many wait for one. A busy gateway makes passes much more often.
 # A value that hovers around a warning level is warned of once, until it falls to this share of that level.

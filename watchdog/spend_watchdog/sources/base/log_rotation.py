@@ -32,7 +32,7 @@ _HEAD = 4096  # Bytes of the first line by which a file is recognized.
 _COPY_WAIT = 2  # Seconds, for the original of what may be a copy to be truncated.
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".lz4")
 _BYTES_PER_READING = 8 * 1024 * 1024
-_LINES_PER_READING = 500
+_LINES_PER_READING = 300
 
 _Files = dict[str, tuple[str, os.stat_result]]  # By the memo's key: the path, and its status.
 
