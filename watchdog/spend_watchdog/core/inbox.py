@@ -9,8 +9,6 @@ from typing import NamedTuple
 from spend_watchdog.core.alerts import Alert
 from spend_watchdog.core.ports import Finding, Poll, Reading
 
-PASS_EVERY = 0.05  # The engine makes a whole pass this often, while a gateway's calls keep coming.
-
 
 @dataclass(frozen=True)
 class ResumeRequest:

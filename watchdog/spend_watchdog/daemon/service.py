@@ -13,7 +13,6 @@ from spend_watchdog.config.document import ConfigError
 from spend_watchdog.config.load import load, modified_at
 from spend_watchdog.config.settings import Config
 from spend_watchdog.core.errors import Failure
-from spend_watchdog.core.inbox import PASS_EVERY
 from spend_watchdog.core.text import counted
 from spend_watchdog.daemon.control import STATUS, Control
 from spend_watchdog.daemon.heartbeat import Heartbeat, announce_return
@@ -47,6 +46,7 @@ log = logging.getLogger(__name__)
 
 _TICK = 0.25  # While an incident is open or an alert waits.
 _IDLE_TICK = 1
+_BUSY_TICK = 0.05  # A flood of gateway calls puts off a pass for at most twice this long.
 _PUBLISH_EVERY = 0.1
 _LONG_PASS = 0.05  # After one, the snapshot waits for a shorter one, but not for long.
 _CROWD, _PUBLISH_A_CROWD_EVERY = 2000, 0.5  # A snapshot searches all of a rule's groups for the highest.
@@ -126,8 +126,8 @@ class Service:
         published, passed, pause, tick = float("-inf"), float("-inf"), 0.0, 0.0
         while not self._ending:
             self._engine.shielded(partial(runtime.turn, tick))
-            if inbox and runtime.monotonic() < passed + PASS_EVERY and self._admit():
-                tick = PASS_EVERY  # Those calls came while the loop was busy. They need no pass of their own either.
+            if inbox and runtime.monotonic() < passed + _BUSY_TICK and self._admit():
+                tick = _BUSY_TICK  # Those calls came while the loop was busy. They need no pass of their own either.
                 continue
             passed = runtime.monotonic()
             if (

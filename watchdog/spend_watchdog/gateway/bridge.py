@@ -11,7 +11,7 @@ from functools import partial
 from threading import get_ident
 from typing import Any, TypeVar, TypeVarTuple
 
-from spend_watchdog.core.inbox import PASS_EVERY, Inbox, Push
+from spend_watchdog.core.inbox import Inbox, Push
 from spend_watchdog.core.ports import Notice, Reading
 from spend_watchdog.gateway import errors
 from spend_watchdog.gateway.calls import BudgetQuery, Call, Settled, Settlement, Ticket, Unwatch, Watch
@@ -21,6 +21,7 @@ Ts = TypeVarTuple("Ts")
 
 # News that needs no answer waits this long for `flush`, so that the agent can have its reply first.
 _LINGER = 0.005
+_PASS_EVERY = 0.2  # The engine is asked for a whole pass this often, while calls keep coming.
 
 
 class Bridge:
@@ -110,7 +111,7 @@ class Bridge:
             self._inbox.wake()
         elif not self._pass_due:
             self._pass_due = True
-            asyncio.get_running_loop().call_later(PASS_EVERY, self._ask_for_pass)
+            asyncio.get_running_loop().call_later(_PASS_EVERY, self._ask_for_pass)
 
     def _ask_for_pass(self) -> None:
         self._pass_due = False
