@@ -62,8 +62,10 @@ class Relay:
             if tap and reply.content.is_eof() and not reply.content.exception():
                 # It has all come, so the headers and the body can leave in one write.
                 body = tap.feed(self._begun + reply.content.read_nowait()) + tap.rest()
+                whole = web.Response(status=reply.status, reason=reply.reason, headers=headers, body=body)
                 self.heard = self._request.transport is not None
-                return web.Response(status=reply.status, reason=reply.reason, headers=headers, body=body)
+                await Outlet(self._request).write(self._send_whole(whole))
+                return whole
             response = web.StreamResponse(status=reply.status, reason=reply.reason, headers=headers)
             with suppress(ConnectionError):
                 await response.prepare(self._request)
@@ -75,6 +77,11 @@ class Relay:
                 if transport := self._request.transport:
                     transport.close()  # A proper ending would pass half a reply off as a whole one.
             return response
+
+    async def _send_whole(self, response: web.Response) -> None:
+        """Now, and not once the call's usage has been read."""
+        await response.prepare(self._request)
+        await response.write_eof()
 
     async def _pass(self, response: web.StreamResponse) -> None:
         with suppress(ConnectionResetError):
