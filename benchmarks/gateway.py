@@ -29,8 +29,11 @@ from benchmarks.litellm_proxy import KEY, litellm_proxy
 from benchmarks.portkey import portkey
 from tests.support.host import Host, free_port
 
-ROUNDS = 5  # The contenders take turns, so that a busy moment hits them all.
-CALLS = 200  # Of each round, one after another.
+# The contenders take many short turns, since a virtual machine's speed changes from one second to the next.
+ROUNDS = 20  # In each, every contender has one flood and `TURNS` turns.
+TURNS = 5
+CALLS = 40  # Of each turn, one after another.
+FLOOD_SECONDS = 0.5
 CLIENTS = 32
 STREAMS = 200
 QUIET_KEYS = 20_000
@@ -120,18 +123,19 @@ async def flood(route, over, size=10_000):
         return sum(await asyncio.gather(*(work(session) for _ in range(CLIENTS))))
 
 
-def measure(route):
-    route.times += [seconds for seconds, _ in asyncio.run(in_turn(route, CALLS + 10))[10:]]
+def measure_flood(route):
     began, used = time.monotonic(), route.processor_time()
-    calls = asyncio.run(flood(route, lambda: time.monotonic() > began + 1))
+    calls = asyncio.run(flood(route, lambda: time.monotonic() > began + FLOOD_SECONDS))
     route.rates.append(calls / (time.monotonic() - began))
     route.processor.append((route.processor_time() - used) / calls)
 
 
 def compare(title, routes):
     for _ in range(ROUNDS):
+        for route in [*routes.values()] * TURNS:
+            route.times += [seconds for seconds, _ in asyncio.run(in_turn(route, CALLS + 5))[5:]]
         for route in routes.values():
-            measure(route)
+            measure_flood(route)
     print(f"\n{title:22} median ms  added ms  p99 ms  calls/s ({CLIENTS} clients)  processor ms a call")
     for name, route in routes.items():
         middle, p99 = median(route.times) * 1000, quantiles(route.times, n=100)[-1] * 1000
