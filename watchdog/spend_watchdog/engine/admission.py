@@ -195,7 +195,8 @@ class Admission:
             if refusals:
                 self._answer(ticket, refusals[0])
             return bool(refusals)
-        id, kept = secrets.token_hex(8), [now, reserve["spend"], reserve["tokens"], dict(call.labels)]
+        id = f"{int(now):x}{secrets.token_hex(8)}"  # In the order of time, so that a commit changes few pages.
+        kept = [now, reserve["spend"], reserve["tokens"], dict(call.labels)]
         self._file(call.source, Reading(memo={_IN_FLIGHT + id: kept}))
         self._reserve(ticket, id, forecast.ceiling, budgets)
         self._answer(ticket, refusals[0] if refusals else None)
