@@ -61,6 +61,7 @@ class Reading:
     covers: list[Cover] = field(default_factory=list)  # Stored charges missing from these are dropped.
     withdrawn: list[str] = field(default_factory=list)  # Ids of stored charges to drop, if there are any such.
     keep_largest: bool = False  # A charge replaces a stored one only if it is larger.
+    all_new: bool = False  # No charge has an id that was used before, so none need be looked for.
     running: list[Gauge] | None = None  # For `rate` rules: all that runs now.
     names: dict[str, str] = field(default_factory=dict)  # A label value, such as a key's id, to its name.
     notices: list[Notice] = field(default_factory=list)

@@ -104,7 +104,7 @@ class Admission:
             return
         flight = self._release(ticket)
         call, now = ticket.call, self._context.runtime.now()
-        reading = Reading(memo={_IN_FLIGHT + flight.id: None})
+        reading = Reading(memo={_IN_FLIGHT + flight.id: None}, all_new=True)
         if settlement is None:
             self._file(call.source, reading)
             return

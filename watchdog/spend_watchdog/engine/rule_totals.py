@@ -100,7 +100,7 @@ class RuleTotals:
 
     def record(self, source: str, reading: Reading, now: float) -> list[Notice]:
         """File a reading, and give any warnings about its labels."""
-        key_ids = self._key_ids(source)
+        new_keys = KEY_IDS in reading.memo and (reading.memo[KEY_IDS] or {}) != self._key_ids(source)
         for index, charge in enumerate(reading.charges):
             if (labels := self._routes(source, charge.labels)[0]) != charge.labels:
                 reading.charges[index] = charge._replace(labels=labels)
@@ -112,7 +112,7 @@ class RuleTotals:
         if abs(reading.clock_ahead - self._clock_ahead.get(source, 0)) > MINUTE:
             self._clock_ahead[source] = reading.clock_ahead
             self.rebuild(now)
-        elif self._key_ids(source) != key_ids:
+        elif new_keys:
             self.rebuild(now)
         return list(notices.values())
 

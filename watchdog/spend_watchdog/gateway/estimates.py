@@ -24,7 +24,7 @@ class Estimate(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    likely: Callable[[], Estimate]  # Priced only if it is needed.
+    likely: Callable[[], Estimate]  # Worked out only if it is needed.
     ceiling: Estimate  # With no help from the cache, and the longest reply that the call allows.
     choices: int
 
@@ -60,9 +60,8 @@ class Costs:
             usd = self._price(call, history.priced_as, counts, now).usd + expected.surcharge
             return Estimate(usd, expected.input + expected.output)
 
-        likely = history.likely(call)
-        ceiling = estimate(history.most(call, likely), ("input_tokens", *call.cache_writes))
-        return Forecast(lambda: estimate(likely, ("input_tokens",)), ceiling, call.choices)
+        ceiling = estimate(history.most(call), ("input_tokens", *call.cache_writes))
+        return Forecast(lambda: estimate(history.likely(call), ("input_tokens",)), ceiling, call.choices)
 
     def bill(self, call: Call, settlement: Settlement, history: ModelHistory, now: float) -> Bill:
         """The cost of a call that has ended."""

@@ -58,9 +58,11 @@ class ModelHistory(NamedTuple):
         surcharge = median_low([past.surcharge for past in alike] or [0])
         return Expected(input, output, round(input * cached_share), surcharge)
 
-    def most(self, call: Call, likely: Expected) -> Expected:
-        """Other calls wait on this figure, so every recent call to the model counts."""
+    def most(self, call: Call) -> Expected:
+        """Other calls wait on this figure, so every recent call to the model counts, and so do its older peers."""
         recent = self.calls[-_CONSULTED:]
+        only_peers = {past.group for past in recent} <= {call.peer_group, None}
+        likely = Expected(0, 0, 0, 0) if only_peers else self.likely(call)
         return Expected(
             input=max(likely.input, _input(call.size, recent, _alike(call.size, recent), _UNSEEN_MARGIN)),
             output=max(likely.output, _most_output(call, recent)),

@@ -74,7 +74,8 @@ class Ledger:
         self.head.serial += 1
         memo, source = self.memo(source), self.key_of(source)
         changes = self._record_charges(source, reading, now) if reading.charges or reading.covers else []
-        changes += [self._change(source, id, old, None) for id, old in self._look_up(source, reading.withdrawn).items()]
+        for id, old in self._look_up(source, reading.withdrawn).items() if reading.withdrawn else ():
+            changes.append(self._change(source, id, old, None))
         for key, value in reading.memo.items():
             if memo.get(key) != value:
                 self._unsaved_memo[source, key] = memo[key] = value
@@ -168,7 +169,8 @@ class Ledger:
         known = self._covered(source, reading.covers)
         for id in known.keys() - ids:
             changes.append(self._change(source, id, known[id], None))
-        known |= self._look_up(source, list(ids - known.keys()))
+        if not reading.all_new:
+            known |= self._look_up(source, list(ids - known.keys()))
         for charge in reading.charges:
             if charge.start <= now < charge.end:
                 charge = charge._replace(end=now)
