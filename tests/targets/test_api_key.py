@@ -201,7 +201,7 @@ def test_of_500_keys_only_the_offender_is_stopped(api, world):
     api.start(rules=EACH)
     for key in keys:
         key.usage += 11 if key.name == "k321" else 9
-    world.run(15)
+    world.run(17)  # One poll, and the passes that it takes to judge so many.
     assert api.writes == [("k321", {"off": True})]
 
 

@@ -95,10 +95,9 @@ def between(db: sqlite3.Connection, source: str, span: Span, by_labels: bool) ->
     The span starts on a quarter hour. It may end inside one, whose later charges are then taken out of its sum.
     """
     start, end, whole = *span, _up(span[1], QUARTER_HOUR)
-    parts = [(_CELLS, piece) for piece in _pieces(start, whole, _GRAINS)]
-    if not parts:
+    if start >= whole:
         return ()
-    parts.append((_TAKEN_OUT, (end, whole, whole)))
+    parts = [*((_CELLS, piece) for piece in _pieces(start, whole, _GRAINS)), (_TAKEN_OUT, (end, whole, whole))]
     cells = " UNION ALL ".join(query for query, _ in parts)
     amounts = "sum(charges), sum(estimates), total(usd), total(tokens), total(calls)"  # `total` cannot overflow.
     query = (
