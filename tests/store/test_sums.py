@@ -189,3 +189,24 @@ def test_what_may_change_the_ledger_starts_only_once_that_is_counted(world, monk
     assert seen == []
     world.run(60)
     assert seen == [1]
+
+
+def test_a_charge_from_the_future_neither_trips_a_restarted_window_nor_has_every_pass_count_again(world, monkeypatch):
+    world.configure("hours: {sources: api, spend: 100, within: 3h, stop: workers}", SLOW)
+    times = {"past": world.now - 2 * HOUR, "future": world.now + 2 * HOUR}  # No window holds both.
+    file(world, (Charge(id, time, time, 60 * 10**6, 0, 1) for id, time in times.items()))
+    world.run(0)
+    world.restart()
+    rebuilds = []
+    monkeypatch.setattr(world.engine.context.totals, "rebuild", rebuilds.append)
+    world.run()
+    assert (world.rule()[1], world.incidents(), rebuilds) == (60, [], [])
+
+
+def test_a_start_does_not_put_charges_from_days_ahead_into_one_window(world):
+    world.configure("hour: {sources: api, spend: 100, within: 1h, stop: workers}", SLOW)
+    times = [world.now + 3 * DAY, world.now + 4 * DAY]
+    file(world, (Charge(str(time), time, time, 60 * 10**6, 0, 1) for time in times))
+    world.run(0)
+    world.restart()
+    assert (world.rule()[1], world.incidents()) == (60, [])

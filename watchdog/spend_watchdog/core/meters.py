@@ -94,8 +94,11 @@ class ChargeMeter(Meter):
     def spent(self, group: str, now: float) -> int:
         """The total of the window or period that is running now, with no look back for late data."""
 
-    def exact_spans(self, now: float) -> list[tuple[float, float]]:
-        """The spans in which it needs each stored charge with its time. Between two of them, a sum will do."""
+    def exact_spans(self, now: float, latest: float) -> list[tuple[float, float]]:
+        """The spans in which it needs each stored charge with its time. Between two of them, a sum will do.
+
+        `latest` is when the last stored charge ends. A wrong clock can put that after `now`.
+        """
         return [(0, now + DAY)]
 
     def filled(self) -> None:
@@ -125,9 +128,9 @@ class RollingMeter(ChargeMeter):
     _has_sums = False
     _newest = 0.0  # A charge from the future makes a window that ends there.
 
-    def exact_spans(self, now: float) -> list[tuple[float, float]]:
-        self._middle = start, end = self._trailing_edge(now), now - self.rule.lag
-        return [(self.rule.reaches_back_to(now), start), (end, now + DAY)]
+    def exact_spans(self, now: float, latest: float) -> list[tuple[float, float]]:
+        self._middle = start, end = self._trailing_edge(max(now, latest)), now - self.rule.lag
+        return [(self.rule.reaches_back_to(now), start), (end, max(now + DAY, latest))]
 
     def filled(self) -> None:
         if not self._has_sums:
@@ -188,7 +191,7 @@ class PeriodMeter(ChargeMeter):
                 found.append(Verdict(group, total, limit, start, True, total - tally.last_part[start] >= limit))
         return found
 
-    def exact_spans(self, now: float) -> list[tuple[float, float]]:
+    def exact_spans(self, now: float, latest: float) -> list[tuple[float, float]]:
         """No sum may reach across the start of a period, or the start of its last `lag`."""
         spans, end = [], self.rule.reaches_back_to(now)
         while end <= now + DAY:

@@ -185,7 +185,8 @@ class RuleTotals:
         stops = {leak.stopped_at for (name, _), leak in self._leaks.items() if name == rule.name}
         leaks = {*stops, *(time + _SETTLING for time in stops)}
         since = min([rule.reaches_back_to(now), *leaks])
-        exact = [*meter.exact_spans(now), *map(self._doubtful, meter.resumes.values()), *((t, t) for t in leaks)]
+        exact = meter.exact_spans(now, max(map(self._store.ledger.latest, rule.sources)))
+        exact += [*map(self._doubtful, meter.resumes.values()), *((t, t) for t in leaks)]
         group_of = lru_cache(maxsize=None)(partial(self._group_of, rule))
         by_labels = bool(rule.each or rule.where or any(meter.resumes) or leaks)
         # If nothing but its time tells one call from another, those of one step of the window count as one.

@@ -94,6 +94,12 @@ class Ledger:
         """Those that end from `since` to `until`, in no order."""
         return self._between(self.key_of(source), since, until)
 
+    def latest(self, source: str) -> float:
+        """When its last charge ends, or 0. One that has been changed but not saved counts under both dates."""
+        source = self.key_of(source)
+        (stored,) = self.db.execute("SELECT max(ends) FROM charges WHERE source = ?", (source,)).fetchone()
+        return float(max([stored or 0, *(new.charge.end for _, new in self._unsaved[source].values() if new)]))
+
     def estimates(self, source: str, after: str, most: int) -> tuple[list[Entry], str | None]:
         """A batch of the stored estimates, in the order of their ids, and the `after` for the next batch."""
         source = self.key_of(source)
