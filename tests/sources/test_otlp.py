@@ -179,6 +179,12 @@ def test_a_call_that_a_tool_makes_within_another_call_counts_too(otlp, world):
     assert otlp.send(traces(span(3, world.now, genai(3), parent=2), tool, span(1, world.now, genai(2)))) == 5
 
 
+@pytest.mark.parametrize("order", [(3, 2, 5, 4, 1), (3, 5, 2, 4, 1), (5, 4, 3, 2, 1), (1, 3, 5, 4, 2)])
+def test_a_tools_call_does_not_hide_that_the_outer_span_repeats_another(otlp, world, order):
+    spans = {1: (genai(2), 9), 2: ({}, 1), 3: (genai(2), 2), 4: ({}, 1), 5: (genai(3), 4)}  # With their parents.
+    assert otlp.send(*(traces(span(n, world.now, spans[n][0], parent=spans[n][1])) for n in order)) == 5
+
+
 def test_equal_calls_side_by_side_all_count_and_a_circle_of_parents_hangs_nothing(otlp, world):
     calls = [span(n, world.now, genai(2), parent=8) for n in (1, 2, 3)]
     assert otlp.send(traces(*calls, span(8, world.now, {}, parent=9), span(9, world.now, {}, parent=8))) == 6

@@ -13,13 +13,14 @@ from spend_watchdog.otlp.conventions import CallReport, Size, id_by_span
 _MOST_COVERED = 50_000
 _MOST_SPANS = 10_000  # Spans of every kind. Those of one call arrive within seconds of each other.
 _MOST_LEVELS = 16  # Parents may form a circle.
+_MOST_WITHIN = 8  # An agent's run may hold thousands of calls.
 
 
 @dataclass(slots=True)
 class _Span:
     parent: str = ""
     own: Size | None = None  # If it is a model call.
-    within: Size | None = None  # Of the latest model call below it.
+    within: tuple[Size, ...] = ()  # Of the latest model calls below it.
 
 
 class Nesting:
@@ -48,16 +49,17 @@ class Nesting:
         return kept, repeated
 
     def _climb(self, id: str) -> Iterator[str]:
-        """From this span outwards, covers each that repeats the call below it, and gives the id of its charge."""
+        """From this span outwards, covers each that repeats a call below it, and gives the id of its charge."""
         span = self._spans[id]
         for _ in range(_MOST_LEVELS):
-            if span.own and span.own == span.within:
+            if span.own and span.own in span.within:
                 self._covered[id] = True
                 yield id_by_span(id, span.own)
-            if not (size := span.own or span.within) or not (id := span.parent):
+            sizes = (span.own,) if span.own else span.within
+            if not sizes or not (id := span.parent):
                 return
             span = self._span(id)
-            span.within = size
+            span.within = (*(size for size in span.within if size not in sizes), *sizes)[-_MOST_WITHIN:]
 
     def _span(self, id: str) -> _Span:
         return self._spans.setdefault(id, _Span())
