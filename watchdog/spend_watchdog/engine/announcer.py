@@ -62,7 +62,8 @@ class Announcer:
         def compose(incidents: Sequence[Incident]) -> Alert:
             incidents = sorted(incidents, key=lambda incident: incident.dry_run)  # Real stops lead.
             first = next((incident for incident in incidents if incident.cause == "limit"), incidents[0])
-            top = self._top(first) if len(incidents) <= messages.MOST_LINES else None  # It is about one of them.
+            # The top spender is that of one incident, which says little when there are too many to list.
+            top = self._top(first) if len(incidents) <= messages.MOST_LINES else None
             mark = "" if incidents[0].dry_run else " (dry-run)"  # If all are rehearsals, the alert itself says so.
             headlines = [i.headline + mark if i.dry_run else i.headline for i in incidents]
             return self._alert("critical", headlines, incidents, top)

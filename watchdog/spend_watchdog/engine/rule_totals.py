@@ -200,7 +200,8 @@ class RuleTotals:
                     self._add(source, meter, group, entry, 1)
                 yield
         meter.filled()
-        for group in list(meter.changed):  # So that new spend is not judged after thousands of groups with no news.
+        # Groups below every limit and warning are left to the judge's quiet turns, so new spend need not wait for them.
+        for group in list(meter.changed):
             if not any(v.crossed or rule.warning_reached(v.value, v.limit) for v in meter.verdicts_of(group, now)):
                 del meter.changed[group]
             yield

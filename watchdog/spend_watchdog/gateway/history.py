@@ -62,6 +62,7 @@ class ModelHistory(NamedTuple):
         """Other calls wait on this figure, so every recent call to the model counts, and so do its older peers."""
         recent = self.calls[-_CONSULTED:]
         only_peers = {past.group for past in recent} <= {call.peer_group, None}
+        # If so, `likely` would consult the same calls, and could not come out higher.
         likely = Expected(0, 0, 0, 0) if only_peers else self.likely(call)
         return Expected(
             input=max(likely.input, _input(call.size, recent, _alike(call.size, recent), _UNSEEN_MARGIN)),

@@ -79,7 +79,7 @@ class Relay:
             return response
 
     async def _send_whole(self, response: web.Response) -> None:
-        """Now, and not once the call's usage has been read."""
+        """aiohttp would send it only when the handler returns, which is after the call's usage has been parsed."""
         await response.prepare(self._request)
         await response.write_eof()
 

@@ -15,7 +15,8 @@ from spend_watchdog.store.rows import COLUMNS, decode_labels, fingerprint, from_
 from spend_watchdog.store.sums import FOR_EVER, Span
 
 _UPDATES = ", ".join(f"{column} = excluded.{column}" for column in COLUMNS.split(", ")[1:])
-# In the form of `COLUMNS`. A charge that takes time is a group by itself.
+# Rows in the form of `COLUMNS`: one for all the calls in each step of a window, and one for each charge that lasts a
+# while. Its parameters are those of `sums.BRIEF`, then the step in milliseconds.
 _BY_STEP = f"""SELECT '', max(starts), max(ends), CAST(total(usd) AS INTEGER), CAST(total(tokens) AS INTEGER),
                       CAST(total(calls) AS INTEGER), '{{}}', max(estimated), max(serial), NULL, NULL
                FROM charges {sums.BRIEF} GROUP BY CAST(starts / {QUARTER_HOUR} AS INTEGER),

@@ -23,7 +23,7 @@ def is_summed(row: str = "") -> str:
     return f"{row}ends <= (CAST({row}starts / {QUARTER_HOUR} AS INTEGER) + 1) * {QUARTER_HOUR}"
 
 
-# The brief charges that end from the first time to the second, and start before the third.
+# The charges that are summed. Parameters: the source, the earliest and latest end, and a time they start before.
 BRIEF = f"WHERE source = ? AND ends BETWEEN ? AND ? AND starts < ? AND {is_summed()}"
 
 _CELLS = """SELECT labels, charges, estimates, usd, tokens, calls FROM sums
