@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import tzinfo
 from decimal import Decimal
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
@@ -199,6 +200,7 @@ def _phone(text: str) -> str:
     return digits
 
 
+@cache  # Listing the zones takes longer than all the rest of a config.
 def _zone(text: str) -> tzinfo:
     known = {name.lower(): name for name in available_timezones()}
     if name := known.get(text.lower().replace(" ", "_")):
