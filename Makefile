@@ -16,12 +16,12 @@ demo: .venv/.product
 test: .venv/.tools
 	@$(BIN)/python -m compileall -q watchdog
 	$(if $(shell $(PRIVATE) echo yes 2>/dev/null),$(PRIVATE)) \
-		$(BIN)/python -m pytest -n 4 --dist worksteal --ignore tests/real --ignore tests/test_uvx.py $(ARGS)
+		$(BIN)/python -m pytest -n 4 --dist worksteal -m "not slow" --ignore tests/real --ignore tests/test_uvx.py $(ARGS)
 
-# Real agents, in private namespaces: see docs/agents.md. The first run installs them, which has its own time limit.
+# The slow tests, and real agents in private namespaces: see docs/agents.md. Installing those has its own time limit.
 test-real: .venv/.tools
 	@$(BIN)/python -m compileall -q watchdog
-	AGENT_CACHE="$(AGENT_CACHE)" $(BIN)/python -m pytest tests/real -ra --timeout 300 -o timeout_func_only=true $(ARGS)
+	AGENT_CACHE="$(AGENT_CACHE)" $(BIN)/python -m pytest -m slow -ra --timeout 300 -o timeout_func_only=true $(ARGS)
 
 test-uvx: .venv/.tools
 	$(BIN)/python -m pytest tests/test_uvx.py $(ARGS)

@@ -10,6 +10,11 @@ from tests.support.host import Host
 from tests.support.world import World
 
 
+def pytest_itemcollected(item):
+    if item.nodeid.startswith("tests/real/"):
+        item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True)
 def sealed_environment(tmp_path_factory, monkeypatch):
     """No test sees this machine's home folder, credentials, proxies or time zone."""
@@ -23,6 +28,7 @@ def sealed_environment(tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
     monkeypatch.setenv("TZ", "UTC")
+    monkeypatch.setenv("PYDANTIC_DISABLE_PLUGINS", "1")  # Or each start would search all the test packages for some.
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")  # A test that forgets its stand-in reaches no AWS.
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "testing")

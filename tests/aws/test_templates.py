@@ -21,6 +21,7 @@ def called(*patterns):
     return set(re.findall(r'"([a-z0-9]+:[A-Z][a-z]+[A-Za-z]+)"', text)) - {"iam:PolicyARN"} - UNLISTED
 
 
+@pytest.mark.slow
 def test_cfn_lint_passes():
     program = [sys.executable, "-c", "from cfnlint.runner import main; main()"]
     done = subprocess.run([*program, "-c", "I", "--", *FOLDER.glob("*.yaml")], capture_output=True, text=True)

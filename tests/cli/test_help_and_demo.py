@@ -24,6 +24,7 @@ def test_version():
     assert CliRunner().invoke(main, ["--version"]).output.startswith("spend-watchdog 0.")
 
 
+@pytest.mark.slow
 def test_the_demo_passes_from_a_wheel_built_from_the_sdist_and_leaves_nothing_behind(host, tmp_path):
     def build(source, kind):
         command = [sys.executable, "-m", "hatchling", "build", "-t", kind, "-d", str(tmp_path / "dist")]

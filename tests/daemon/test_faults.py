@@ -21,6 +21,8 @@ from spend_watchdog.store.ledger import Ledger
 from tests.support import faults
 from tests.support.host import PROGRAM, eventually
 
+pytestmark = pytest.mark.slow
+
 BURST = "burst: {sources: api, spend: 50, within: 10m, stop: workers}"
 # It takes every block as soon as it is freed, as a runaway's log does.
 GLUTTON = """

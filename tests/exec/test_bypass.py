@@ -11,6 +11,8 @@ from tests.support.host import PROGRAM, eventually
 from tests.support.private import private, set_names
 from tests.support.uploads import ADDRESS, PORT, Sender, sink
 
+pytestmark = pytest.mark.slow
+
 HOST = "api.openai.com"
 PRELUDE = f"""
 import os, signal, socket, struct, subprocess, sys, time

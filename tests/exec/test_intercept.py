@@ -18,7 +18,7 @@ from spend_watchdog.exec.hosts import Host
 from tests.exec import servers
 from tests.support.host import PROGRAM
 
-pytestmark = pytest.mark.usefixtures("plain_environment")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("plain_environment")]
 
 CLIENT = """
 import base64, http.client, json, os, urllib.parse, urllib.request

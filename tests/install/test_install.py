@@ -136,6 +136,7 @@ def manager():
         yield made
 
 
+@pytest.mark.slow
 def test_the_user_service_from_install_to_removal(manager):
     manager.add("agent.service")
     manager.add("idle.service", start=False)
@@ -174,6 +175,7 @@ def test_the_user_service_from_install_to_removal(manager):
 
 
 @pytest.mark.skipif(not shutil.which("script"), reason="needs script, to make a terminal")
+@pytest.mark.slow
 def test_a_restart_of_the_user_service_leaves_a_paused_agent_its_terminal(manager, host):
     manager.write(
         manager.config,
@@ -201,6 +203,7 @@ def test_a_restart_of_the_user_service_leaves_a_paused_agent_its_terminal(manage
     eventually(lambda: agent.status() == psutil.STATUS_SLEEPING and not manager.pids("spend-watchdog.service"))
 
 
+@pytest.mark.slow
 def test_a_hung_loop_is_restarted(manager):
     manager.configure("agent")
     manager.write(manager.units / "spend-watchdog.service.d/sooner.conf", "[Service]\nWatchdogSec=3\nTimeoutAbortSec=1")

@@ -3,6 +3,8 @@ import pytest
 from tests.support import sped_up
 from tests.support.host import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_fast_loop_run_for_real_loses_what_simulate_predicts_within_one_poll(host):
     host.configure(sped_up.CONFIG.format(url="http://127.0.0.1:1", every=60, agent=host.agent))

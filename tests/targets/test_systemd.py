@@ -10,6 +10,8 @@ from spend_watchdog.config.load import load
 from tests.support.host import PROGRAM, eventually
 from tests.support.manager import STUBBORN, private_manager
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def manager():
