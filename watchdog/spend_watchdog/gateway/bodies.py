@@ -46,13 +46,31 @@ class Room:
         self._freed.set()
 
 
-class Body:
+class _Holder:
+    """What takes some of the room for a while."""
+
+    def __init__(self, room: Room) -> None:
+        self._room = room
+        self._held = 0
+
+    def release(self, keep: int = 0) -> None:
+        if self._held > keep:
+            self._room.give_back(self._held - keep)
+            self._held = keep
+
+    async def _hold(self, size: int) -> None:
+        """Only once. Two that each held some room and waited for more could wait for each other for ever."""
+        if not self._held:
+            await self._room.take(size)
+            self._held = size
+
+
+class Body(_Holder):
     """One request's body. It keeps its room until it has been sent on, or `release` is called."""
 
     def __init__(self, room: Room, data: bytes = b"") -> None:
+        super().__init__(room)
         self.data: bytes | bytearray = data
-        self._room = room
-        self._held = 0
 
     async def read(self, request: web.BaseRequest) -> None:
         encoding = request.headers.get("Content-Encoding", "").strip().lower().replace("identity", "")
@@ -80,22 +98,11 @@ class Body:
         self.data = b""
         self.release()
 
-    def release(self, keep: int = 0) -> None:
-        if self._held > keep:
-            self._room.give_back(self._held - keep)
-            self._held = keep
-
     async def _pieces(self) -> AsyncIterator[bytes]:
         whole, self.data = memoryview(self.data), b""
         for start in range(0, len(whole), _SMALL):
             yield bytes(whole[start : start + _SMALL])
         self.release()
-
-    async def _hold(self, size: int) -> None:
-        """Only once. Bodies that each held some room and waited for more could wait for each other for ever."""
-        if not self._held:
-            await self._room.take(size)
-            self._held = size
 
     async def _unpack(self, packed: bytearray, encoding: str) -> bytes:
         if len(data := _unpacked(packed, encoding, _SMALL)) > _SMALL:
@@ -104,7 +111,7 @@ class Body:
         return data
 
 
-class Frames(asyncio.Protocol):
+class Frames(_Holder, asyncio.Protocol):
     """An agent's WebSocket frames. A large one waits for room as a body does, and keeps it until it has been sent on.
 
     aiohttp shows a frame only when all of it is in memory. So this stands between aiohttp and the connection, counts
@@ -112,8 +119,7 @@ class Frames(asyncio.Protocol):
     """
 
     def __init__(self, room: Room, transport: asyncio.Transport) -> None:
-        self._room = room
-        self._held = 0
+        super().__init__(room)
         self._transport = transport
         self._aiohttp = cast(asyncio.Protocol, transport.get_protocol())
         self._clock = asyncio.get_running_loop().time
@@ -125,19 +131,13 @@ class Frames(asyncio.Protocol):
         """The caller must have let go of the frame before."""
         self.release()
         if (frame := await self._wait_for(agent, None)) is None:
-            await self._room.take(self._room.largest)  # Its size is not known yet.
-            self._held = self._room.largest
+            await self._hold(self._room.largest)  # Its size is not known yet.
             if (frame := await self._wait_for(agent, _LONGEST_PAUSE)) is None:
                 raise Rejection(errors.TOO_SLOW, "the frame stopped arriving")
         size = len(frame.data) if frame.type in (WSMsgType.TEXT, WSMsgType.BINARY) else 0
         self.release(keep=size)
         self._read_on(max(0, self._unread - size))
         return frame
-
-    def release(self, keep: int = 0) -> None:
-        if self._held > keep:
-            self._room.give_back(self._held - keep)
-            self._held = keep
 
     async def _wait_for(self, agent: web.WebSocketResponse, seconds: float | None) -> WSMessage | None:
         """None if the time runs out, which it does at once for a frame that needs room."""
@@ -162,7 +162,7 @@ class Frames(asyncio.Protocol):
         self._unread += len(data)
         deadline = self._deadline if self._deadline and not self._deadline.expired() else None
         if deadline and self._held and (due := deadline.when()):
-            deadline.reschedule(min(due + len(data) / _SLOWEST, self._clock() + _LONGEST_PAUSE))
+            deadline.reschedule(_extended(due, len(data), self._clock()))
         elif self._unread > _SMALL and not self._transport.is_closing():
             self._transport.pause_reading()
             if deadline:
@@ -189,10 +189,15 @@ async def _read_the_rest(request: web.BaseRequest, data: bytearray, largest: int
             async for chunk in request.content.iter_any():
                 data += chunk
                 _check_length(len(data), largest)
-                due = min(due + len(chunk) / _SLOWEST, clock() + _LONGEST_PAUSE)
+                due = _extended(due, len(chunk), clock())
                 deadline.reschedule(due)
     except TimeoutError:
         raise Rejection(errors.TOO_SLOW, "the request's body stopped arriving") from None
+
+
+def _extended(due: float, arrived: int, now: float) -> float:
+    """A sender's deadline, once so many more bytes have come."""
+    return min(due + arrived / _SLOWEST, now + _LONGEST_PAUSE)
 
 
 def _unpacked(packed: bytes | bytearray, encoding: str, most: int) -> bytes:
