@@ -101,7 +101,7 @@ class Engine:
         self._housekeeping.tidy()
 
     def admit(self) -> bool:
-        """Answer a gateway's calls between two passes. The gateway asks for the next one soon after.
+        """Answer a gateway's calls between two passes. The gateway asks for the next pass soon after.
 
         False if it takes a pass now, as when a call has tripped a rule.
         """

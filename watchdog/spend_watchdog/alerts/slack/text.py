@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from spend_watchdog.core.alerts import Alert
 
 LONGEST = 3900  # Slack splits a longer text.
+# All that Slack wants escaped. Importing `html` for it would cost an idle daemon half a megabyte.
 _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
