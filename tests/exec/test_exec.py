@@ -152,9 +152,14 @@ class Terminal:
 
 def test_typing_job_control_and_ctrl_c_work_at_a_terminal(run):
     agent = """
-        import tty
+        import select, tty
+        def prompt():
+            print("say> ", end="")
+            while not select.select([0], [], [], 0.05)[0]:  # Python misses a Ctrl-C that comes just as it blocks.
+                pass
+            return input()
         try:
-            while line := input("say> "):
+            while line := prompt():
                 if line == "suspend":
                     os.kill(os.getpid(), signal.SIGTSTP)
                 if line == "raw":
