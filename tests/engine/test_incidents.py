@@ -25,6 +25,24 @@ def test_the_alert_tells_a_sleeper_all_that_they_need(world):
     assert command == f"To resume: spend-watchdog resume burst -c {world.config.path}"
 
 
+@pytest.mark.parametrize(("limit", "top"), [("tokens: 1000", "3,000 tokens"), ("calls: 2", "3 calls")])
+def test_the_top_spender_has_its_unit(world, limit, top):
+    world.configure(f"burst: {{sources: api, {limit}, within: 10m, stop: workers}}")
+    for _ in range(3):
+        world.spend(1, tokens=1000, key="key_a")
+    world.run()
+    assert f"Top key key_a: {top}." in world.team.texts()[0]
+
+
+@pytest.mark.parametrize(("keys", "named"), [(10, True), (11, False)])
+def test_an_alert_about_more_trips_than_it_lists_names_no_top_spender(world, keys, named):
+    world.configure("burst: {sources: api, spend: 50, within: 10m, each: key, stop: workers}")
+    for key in range(keys):
+        world.spend(60, key=f"key_{key}", model="gpt-4-turbo")
+    world.run()
+    assert ("Top model" in world.team.texts()[0]) == named
+
+
 def test_a_restart_keeps_the_brake_on_and_pages_nobody(world):
     trip(world)
     for launch in range(6):

@@ -64,7 +64,8 @@ def for_group(each: str | None, group: str, names: Names) -> str:
 
 
 def top(rule: Rule, shares: Counter[Labels], names: Names) -> str | None:
-    """`Top key key_a ($48.10), model gpt-4-turbo ($50.70)`."""
+    """`Top key key_a: $48.10, model gpt-4-turbo: $50.70.`"""
+    measure = "calls" if rule.measure == "repeats" else rule.measure  # A share includes the calls that were no repeats.
     parts = []
     for label in _TELLING_LABELS:
         totals: Counter[str] = Counter()
@@ -73,7 +74,7 @@ def top(rule: Rule, shares: Counter[Labels], names: Names) -> str | None:
                 totals[value] += share
         if totals and label != rule.each:
             value, share = totals.most_common(1)[0]
-            parts.append(f"{label.replace('_', ' ')} {names.shown(value)}: {quantity(rule.measure, share)}")
+            parts.append(f"{label.replace('_', ' ')} {names.shown(value)}: {amount(measure, share)}")
     return f"Top {', '.join(parts[:2])}." if parts else None
 
 
