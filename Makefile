@@ -3,9 +3,12 @@ PYTHON ?= python3
 AGENT_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/spend-watchdog/agents
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
-# Where it can, `make test` runs in private PID and network namespaces, and so sees no other process or host.
-# The shell stays as process 1, to reap orphans.
-PRIVATE := unshare --pid --net --fork --mount-proc --kill-child bash -c 'ip link set lo up && "$$@"; exit $$?' -
+# Where they can, the tests run in a private PID namespace: they see no other process, and none of theirs outlives them.
+# The shell stays as process 1, to reap orphans. Those that download nothing have a private network too.
+UNSHARE := unshare --pid --fork --mount-proc --kill-child
+OFFLINE := $(UNSHARE) --net bash -c 'ip link set lo up && "$$@"; exit $$?' -
+ONLINE := $(UNSHARE) bash -c 'timeout --foreground --verbose 1h "$$@"; exit $$?' -
+if_possible = $(if $(shell $(1) echo yes 2>/dev/null),$(1))
 
 .PHONY: demo test test-real test-uvx lint lock
 
@@ -15,13 +18,15 @@ demo: .venv/.product
 # The tests start the program hundreds of times, so it is compiled first.
 test: .venv/.tools
 	@$(BIN)/python -m compileall -q watchdog
-	$(if $(shell $(PRIVATE) echo yes 2>/dev/null),$(PRIVATE)) \
+	$(call if_possible,$(OFFLINE)) \
 		$(BIN)/python -m pytest -n 4 --dist worksteal -m "not slow" --ignore tests/real --ignore tests/test_uvx.py $(ARGS)
 
-# The slow tests, and real agents in private namespaces: see docs/agents.md. Installing those has its own time limit.
+# The slow tests, and real agents in private namespaces: see docs/agents.md.
+# The limit for each test leaves out its fixtures, which install those agents. ONLINE limits the whole run.
 test-real: .venv/.tools
 	@$(BIN)/python -m compileall -q watchdog
-	AGENT_CACHE="$(AGENT_CACHE)" $(BIN)/python -m pytest -m slow -ra --timeout 300 -o timeout_func_only=true $(ARGS)
+	AGENT_CACHE="$(AGENT_CACHE)" $(call if_possible,$(ONLINE)) \
+		$(BIN)/python -m pytest -m slow -ra --timeout 300 -o timeout_func_only=true $(ARGS)
 
 test-uvx: .venv/.tools
 	$(BIN)/python -m pytest tests/test_uvx.py $(ARGS)
