@@ -355,6 +355,14 @@ def test_repeats_count_one_turn_within_the_window_and_across_a_restart(world, ga
     assert loop(world, turn="b") == 3
 
 
+def test_the_top_spender_of_a_repeats_rule_is_given_in_calls(world, gateway):
+    gateway(LOOP)
+    for turn in "abaa":
+        Sent(world, turn=turn).end()
+    world.run()
+    assert "model gpt-4-turbo: 4 calls." in world.team.texts()[0]
+
+
 def test_repeats_in_flight_count_too(world, gateway):
     gateway(LOOP)
     assert [Sent(world, turn=turn).state for turn in "aaaab"] == ["flying"] * 3 + ["waiting", "flying"]
